@@ -1,0 +1,1 @@
+"""A reverse proxy that compacts Responses API conversations. See docs/architecture.md."""
