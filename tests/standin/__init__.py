@@ -1,0 +1,26 @@
+"""A strict stand-in for a Responses API provider.
+
+It shares no code with `proxy/`, so that it can catch the proxy's mistakes instead of repeating them.
+Where providers differ or their behaviour is unknown, it takes the stricter reading.
+
+A request goes `server` -> `routes` or `websocket` -> `admission` -> `answers` -> `events`.
+"""
+
+from tests.standin.calls import Call
+from tests.standin.ciphertext import seal
+from tests.standin.faults import Fault
+from tests.standin.history import validate
+from tests.standin.overflow import OVERFLOW_SHAPES, SILENT_OVERFLOW_SHAPES
+from tests.standin.provider import Provider
+from tests.standin.tokens import count_tokens
+
+__all__ = [
+    "OVERFLOW_SHAPES",
+    "SILENT_OVERFLOW_SHAPES",
+    "Call",
+    "Fault",
+    "Provider",
+    "count_tokens",
+    "seal",
+    "validate",
+]

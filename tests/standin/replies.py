@@ -1,0 +1,30 @@
+"""What the model says when a test does not script it."""
+
+import itertools
+
+from tests.standin.items import assistant_message, compaction, function_call, reasoning
+
+_serial = itertools.count(1)
+
+
+def summary_reply(call):
+    return [
+        assistant_message(
+            f"CONTEXT CHECKPOINT SUMMARY\n\nPREVIOUSLY\n- Summary {next(_serial)}: the tools ran and "
+            "their results were read.\n\nPARKED TASKS\n- None.\n\nCURRENT TASK\n- Carry on with the "
+            "latest request."
+        )
+    ]
+
+
+def agent_reply(call):
+    tool = next((tool for tool in call.body.get("tools") or [] if "name" in tool), None)
+    if tool is None or call.body.get("tool_choice") == "none":
+        return [assistant_message("Done.")]
+    return [reasoning(), function_call(tool["name"])]
+
+
+def compact_reply(call):
+    # Ids are dropped because the caller may keep its own copies of these messages.
+    asked = [{**item, "id": None} for item in call.input if item.get("role") == "user"]
+    return [*asked, compaction(call.organisation)]
