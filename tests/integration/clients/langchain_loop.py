@@ -1,0 +1,22 @@
+"""A tool loop on LangChain. Modes: invoke, stream (which also sets `store=False`)."""
+
+import sys
+
+from langchain_core.messages import HumanMessage, SystemMessage
+from langchain_core.tools import tool
+from langchain_openai import ChatOpenAI
+from task import INSTRUCTIONS, MODEL, TURNS, read_page
+
+stateless = {"streaming": True, "store": False, "include": ["reasoning.encrypted_content"]}
+options = stateless if sys.argv[1] == "stream" else {}
+reader = tool(read_page)
+model = ChatOpenAI(model=MODEL, use_responses_api=True, **options).bind_tools([reader])
+
+messages = [SystemMessage(INSTRUCTIONS)]
+for turn in TURNS:
+    new_messages = [HumanMessage(turn)]
+    while new_messages:
+        answer = model.invoke(messages + new_messages)
+        messages += [*new_messages, answer]
+        new_messages = [reader.invoke(call) for call in answer.tool_calls]
+    print(answer.text)

@@ -1,0 +1,56 @@
+"""A real model server, with its own tokenizer and its own idea of the protocol."""
+
+import openai
+import pytest
+
+from tests.integration.programs import TOOLS, running
+from tests.integration.tool_loop import completed_compactions
+from tests.support.process import ProxyProcess, free_port, wait_until_ready
+
+WINDOW = 2048
+WINDOWS = 4
+MAX_TURNS = 40
+
+
+@pytest.fixture
+async def llama_url(tmp_path):
+    port, log_path = free_port(), tmp_path / "llama.log"
+    command = ["llama-server", "--model", TOOLS / "models/smollm2.gguf", "--alias", "smol", "--offline"]
+    command += ["--host", "127.0.0.1", "--port", port, "--ctx-size", WINDOW, "--parallel", 1, "--no-webui"]
+    # The model is too small to know when to stop, and a fixed seed makes its runs repeatable.
+    command += ["--predict", 120, "--seed", 1]
+    with log_path.open("wb") as log:
+        async with running(*command, stdout=log, stderr=log) as server:
+            await wait_until_ready(f"http://127.0.0.1:{port}/health", server, log_path.read_text)
+            yield f"http://127.0.0.1:{port}/v1"
+
+
+def field_notes(day):
+    sightings = (
+        f"At pond {pond} we counted {day * pond + 2} herons among the reeds." for pond in range(1, 16)
+    )
+    return f"Notes of day {day}. {' '.join(sightings)} Which bird did we count?"
+
+
+@pytest.mark.timeout(900)
+async def test_four_windows_with_no_window_configured(llama_url, tmp_path):
+    history = [{"role": "system", "content": "Answer in one short sentence."}]
+    async with (
+        ProxyProcess(llama_url, tmp_path) as proxy,
+        openai.AsyncOpenAI(base_url=proxy.url, api_key="unused", max_retries=0) as client,
+    ):
+        for day in range(1, MAX_TURNS):
+            history.append({"role": "user", "content": field_notes(day)})
+            response = await client.responses.create(model="smol", input=history, max_output_tokens=16)
+            assert response.output_text
+            assert response.usage.total_tokens <= WINDOW
+            history += response.output
+            if await completed_compactions(proxy) >= WINDOWS - 1:
+                break
+        assert await completed_compactions(proxy) >= WINDOWS - 1
+        assert await completed_compactions(proxy, strategy="summary") >= 1
+        assert "Traceback" not in proxy.log
+
+    async with openai.AsyncOpenAI(base_url=llama_url, api_key="unused", max_retries=0) as direct:
+        with pytest.raises(openai.BadRequestError, match="exceed_context_size_error"):
+            await direct.responses.create(model="smol", input=history)
