@@ -1,0 +1,1 @@
+"""Histories: fingerprints, the memo, cut points and token counts. No I/O."""

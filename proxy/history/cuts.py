@@ -1,0 +1,100 @@
+"""Where a history may be cut, and how any selection from it stays valid.
+
+A *step* is a stretch that cannot be cut: a response's items, with the results of its calls.
+"""
+
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
+
+from proxy.history.item import Item
+from proxy.responses.items import FROM_MODEL, Kind
+
+# A server id ties these to the reasoning before them; without it they stand alone.
+_ID_IS_OPTIONAL = frozenset({"message", "function_call", "custom_tool_call", "tool_search_call"})
+
+
+def mark_delegated_tasks(items: list[Item]) -> None:
+    """A named result that answers no call is a task from another agent."""
+    called = set()
+    for item in items:
+        if item.kind is not Kind.RESULT:
+            called.add(item.key)
+        elif item.name and item.key not in called:
+            item.kind, item.key = Kind.USER, ""
+
+
+def partners(items: list[Item]) -> list[tuple[int, int]]:
+    """(opener, follower) for each item that refers back to a call. Keys may be reused."""
+    opened: dict[str, int] = {}
+    pairs = []
+    for index, item in enumerate(items):
+        if item.caller in opened:
+            pairs.append((opened[item.caller], index))
+        key = item.key or ("tool_search" if item.type.startswith("tool_search") else "")
+        if key in opened and item.kind is not Kind.CALL:
+            pairs.append((opened[key], index))
+        elif key and item.kind is not Kind.RESULT:
+            opened[key] = index
+    return pairs
+
+
+def unanswered(items: list[Item], pairs: list[tuple[int, int]]) -> list[int]:
+    answered = {first for first, later in pairs if items[first].key == items[later].key}
+    return [
+        index
+        for index, item in enumerate(items)
+        if item.key and item.kind is Kind.CALL and index not in answered
+    ]
+
+
+def cut_points(items: list[Item]) -> list[int]:
+    """Every count of items after which no call is open and no reasoning lacks its follower."""
+    pairs = partners(items)
+    spans = [(first, later) for first, later in pairs if not items[first].is_async]
+    last_input = max((i for i, item in enumerate(items) if item.kind is Kind.USER), default=-1)
+    # A call left open before the newest input was abandoned; a later one still awaits its result.
+    spans += [(i, len(items)) for i in unanswered(items, pairs) if i > last_input and not items[i].is_async]
+    changes = [0] * (len(items) + 2)
+    for first, later in spans:
+        changes[first + 1] += 1
+        changes[later + 1] -= 1
+    depths = list(accumulate(changes))
+    return [at for at in range(len(items) + 1) if not depths[at] and not _joined(items, at)]
+
+
+def _joined(items: list[Item], at: int) -> bool:
+    if at == 0:
+        return False
+    before = items[at - 1].kind
+    if before is Kind.REASONING or at == len(items):
+        return before is Kind.REASONING
+    after = items[at].kind
+    if before in FROM_MODEL or before is Kind.UNKNOWN:
+        return after in FROM_MODEL or after in (Kind.RESULT, Kind.UNKNOWN)
+    return before is Kind.RESULT and after is Kind.RESULT
+
+
+def steps(items: list[Item]) -> list[range]:
+    return [range(start, end) for start, end in pairwise(sorted({*cut_points(items), len(items)}))]
+
+
+def select(items: list[Item], chosen: Iterable[int]) -> dict[int, Item]:
+    """The chosen items in order, with their partners, and without ids that lost their reasoning."""
+    kept = set(chosen)
+    pairs = partners(items)
+    while missing := {index for pair in pairs if not kept.isdisjoint(pair) for index in pair} - kept:
+        kept |= missing
+    selection = {}
+    lost_reasoning = False
+    for index, item in enumerate(items):
+        if item.kind is Kind.REASONING:
+            lost_reasoning = index not in kept
+        if index in kept:
+            selection[index] = without_id(item) if lost_reasoning and item.kind in FROM_MODEL else item
+    return selection
+
+
+def without_id(item: Item) -> Item:
+    if not item.id or item.type not in _ID_IS_OPTIONAL:
+        return item
+    return item.changed_to({name: value for name, value in item.value().items() if name != "id"})

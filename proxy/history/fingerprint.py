@@ -1,0 +1,77 @@
+"""A keyed hash chain over what items mean. A miss costs a compaction; a false match, a wrong answer."""
+
+from collections.abc import Iterator, Set
+from typing import Any
+
+from blake3 import blake3
+
+from proxy.responses import wire
+from proxy.responses.items import KEYED_BY_ID, TEXT_TYPES, type_of
+from proxy.responses.wire import Json
+
+VERSION = 1  # Any change to `meaning` orphans stored checkpoints, so it needs a new version.
+SIZE = 16
+
+# Bookkeeping that clients add, drop or rewrite without changing what the model reads.
+_PART_NOISE = frozenset({"annotations", "logprobs", "prompt_cache_breakpoint", "cache_control"})
+_ITEM_NOISE = _PART_NOISE | {"id", "status", "phase", "internal_chat_message_metadata_passthrough"}
+
+
+def seed(tenant_key: bytes, end_user: str) -> bytes:
+    """The chain's key."""
+    return blake3(b"fingerprint %d:%s" % (VERSION, end_user.encode()), key=tenant_key).digest()
+
+
+def extend(key: bytes, previous: bytes, item: Any) -> bytes:
+    return blake3(previous + meaning(item), key=key).digest(SIZE)
+
+
+def meaning(item: Any) -> bytes:
+    if not isinstance(item, dict):
+        return wire.canonical(item)
+    plain: Json = {}
+    for name, value in item.items():
+        if value is None or name in _ITEM_NOISE:
+            continue
+        if name in ("content", "output") and isinstance(value, str | list):
+            plain[name] = [value] if isinstance(value, str) else [_part(part) for part in value]
+        else:
+            plain[name] = _without_nulls(value)
+    plain["type"] = type_of(item)
+    if plain["type"] in KEYED_BY_ID:
+        plain["id"] = item.get("id")
+    return wire.canonical(plain)
+
+
+def _part(part: Any) -> Any:
+    if not isinstance(part, dict):
+        return part
+    plain = {n: _without_nulls(v) for n, v in part.items() if v is not None and n not in _PART_NOISE}
+    is_text = len(plain) == 2 and wire.as_text(plain.get("type")) in TEXT_TYPES and "text" in plain
+    return plain["text"] if is_text else plain
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_nulls(inner) for name, inner in value.items() if inner is not None}
+    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+
+
+def short(fingerprint: bytes) -> int:
+    """Half a fingerprint as a number, for indexes that `matches` can search."""
+    return memoryview(fingerprint).cast("Q")[0]
+
+
+def matches(prints: bytes, index: Set[int]) -> Iterator[bytes]:
+    """Those of the concatenated `prints` whose `short` is in `index`, newest first."""
+    shorts = memoryview(prints).cast("Q")[::2]
+    end, batch, last = len(shorts), 8, -1
+    while end > 0 and index:
+        start = max(0, end - batch)
+        numbers = shorts[start:end].tolist()
+        if not index.isdisjoint(numbers):
+            for at in range(end - 1, start - 1, -1):
+                if (number := numbers[at - start]) != last and number in index:
+                    last = number
+                    yield prints[at * SIZE : (at + 1) * SIZE]
+        end, batch = start, min(batch * 4, 128)

@@ -1,0 +1,62 @@
+"""An item as planning sees it: its bytes, its class and its size."""
+
+from dataclasses import dataclass, replace
+
+from proxy.history.tokens import measure_item
+from proxy.responses import wire
+from proxy.responses.items import WRAPPERS, Kind, caller_key, classify, pair_key, type_of
+from proxy.responses.wire import Json, as_text
+
+
+@dataclass(slots=True, eq=False)
+class Item:
+    raw: wire.Bytes
+    kind: Kind
+    type: str
+    id: str
+    name: str
+    key: str  # pairs a call with its result
+    caller: str  # the key of the program that made this call
+    is_async: bool
+    tokens: int
+    hidden_tokens: int
+    images: int
+    unmeasured: bool
+
+    @classmethod
+    def read(cls, raw: wire.Bytes, wrappers: tuple[str, ...] = WRAPPERS) -> "Item":
+        value = wire.as_object(wire.loads(raw))
+        size = measure_item(value)
+        return cls(
+            raw=raw,
+            kind=classify(value, wrappers),
+            type=type_of(value),
+            id=as_text(value.get("id")),
+            name=as_text(value.get("name")),
+            key=pair_key(value),
+            caller=caller_key(value),
+            is_async=value.get("async") is True,
+            tokens=size.tokens,
+            hidden_tokens=size.hidden,
+            images=size.images,
+            unmeasured=size.unmeasured,
+        )
+
+    @classmethod
+    def of(cls, value: Json) -> "Item":
+        return cls.read(wire.dumps(value))
+
+    def value(self) -> Json:
+        """Decoded on demand: kept, it would double the memory that a history takes."""
+        return wire.as_object(wire.loads(self.raw))
+
+    def changed_to(self, value: Json) -> "Item":
+        return replace(Item.of(value), kind=self.kind)
+
+
+def total(items: list[Item]) -> int:
+    return sum(item.tokens for item in items)
+
+
+def run_of(items: list[Item]) -> bytes:
+    return wire.join(item.raw for item in items)

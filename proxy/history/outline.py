@@ -1,0 +1,106 @@
+"""A request's history in outline: a few bytes an item, extended as the history grows."""
+
+from dataclasses import dataclass
+
+from blake3 import blake3
+
+from proxy.history import fingerprint
+from proxy.history.fingerprint import SIZE
+from proxy.responses import wire
+from proxy.responses.body import Body
+from proxy.responses.items import Kind, classify, is_media, type_of
+from proxy.responses.wire import Json
+
+_START = bytes(SIZE)
+_CONTEXT_FIELDS = ("instructions", "tools", "text")
+
+
+@dataclass(slots=True, frozen=True)
+class Outline:
+    key: bytes
+    kinds: bytes = b""
+    prints: bytes = b""  # the fingerprint after each item that follows the leading context
+    leading: int = 0  # how many items are leading context
+    leading_digest: bytes = b""
+    last_opaque: int = -1  # the newest item that may cost more tokens than it has bytes
+
+    def extended(self, body: Body, wrappers: tuple[str, ...]) -> "Outline":
+        """The outline of `body`, whose first items are the ones outlined here."""
+        kinds, prints = bytearray(), bytearray()
+        leading, leading_digest, last_opaque = self.leading, self.leading_digest, self.last_opaque
+        state = self.prints[-SIZE:] or _START
+        for index in range(len(self.kinds), len(body.ends)):
+            value = wire.loads(body.item(index))
+            item = wire.as_object(value)
+            kind = classify(item, wrappers)
+            kinds.append(kind)
+            if _is_opaque(item):
+                last_opaque = index
+            if kind is Kind.CONTEXT and index == leading:
+                leading += 1
+                leading_digest = fingerprint.extend(self.key, leading_digest, value)
+                continue
+            if item.get("type") != "reasoning":
+                state = fingerprint.extend(self.key, state, value)
+            prints += state
+        return Outline(self.key, self.kinds + kinds, self.prints + prints, leading, leading_digest, last_opaque)
+
+
+def _is_opaque(item: Json) -> bool:
+    content = item.get("content") or item.get("output")
+    parts = content if isinstance(content, list) else [content]
+    return type_of(item) == "item_reference" or any(map(is_media, parts))
+
+
+@dataclass(slots=True, frozen=True)
+class History:
+    body: Body
+    outline: Outline
+
+    def __len__(self) -> int:
+        return len(self.outline.kinds)
+
+    @property
+    def family(self) -> bytes:
+        """The fingerprint of the opening item, shared by every branch of a conversation."""
+        prints, at = self.outline.prints, 0
+        while prints.startswith(_START, at):
+            at += SIZE
+        return prints[at : at + SIZE]
+
+    @property
+    def asks_for_compaction(self) -> bool:
+        return self.outline.kinds[-1:] == bytes([Kind.TRIGGER])
+
+    def fingerprint(self, count: int) -> bytes:
+        """Of the first `count` items, which must reach past the leading context."""
+        end = (count - self.outline.leading) * SIZE
+        return self.outline.prints[end - SIZE : end]
+
+    def count_at(self, wanted: bytes) -> int:
+        """How many items a fingerprint covers here, or 0. Reasoning after them is not covered."""
+        prints = self.outline.prints
+        at = prints.rfind(wanted) if wanted else -1
+        while at >= SIZE and prints.startswith(wanted, at - SIZE):
+            at -= SIZE
+        return 0 if at < 0 else self.outline.leading + at // SIZE + 1
+
+    def value(self, index: int) -> Json:
+        return wire.as_object(wire.loads(self.body.item(index)))
+
+    def context_bytes(self) -> int:
+        fields = sum(len(self.body.raw(name)) for name in _CONTEXT_FIELDS)
+        return fields + len(self.body.run(0, self.outline.leading))
+
+    def context_digest(self) -> bytes:
+        digest = blake3(self.outline.leading_digest)
+        for name in _CONTEXT_FIELDS:
+            digest.update(self.body.raw(name))
+        return digest.digest(8)
+
+    def context_fields(self) -> list[memoryview]:
+        return [self.body.raw(name) for name in _CONTEXT_FIELDS if name in self.body.fields]
+
+    def spliced(self, replacement: bytes, covered: int) -> list[wire.Bytes]:
+        """The runs of the input that goes upstream."""
+        return [self.body.run(0, self.outline.leading), replacement, self.body.run(covered)]

@@ -1,0 +1,1 @@
+"""The wire format of the Responses API. No I/O."""

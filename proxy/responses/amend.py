@@ -1,0 +1,91 @@
+"""The replies that the proxy writes itself, and the two changes that it makes to a provider's."""
+
+import time
+import uuid
+from dataclasses import dataclass, field
+
+from proxy.responses.reply import OPENING_EVENTS, Usage
+from proxy.responses.wire import Json, as_list, as_text
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex}"
+
+
+def written_response(model: str, output: list[Json], usage: Usage, previous_id: str) -> Json:
+    return {
+        "id": new_id("resp"),
+        "object": "response",
+        "created_at": int(time.time()),
+        "status": "completed",
+        "model": model,
+        "output": output,
+        "previous_response_id": previous_id or None,
+        "error": None,
+        "incomplete_details": None,
+        "parallel_tool_calls": False,
+        "tool_choice": "auto",
+        "tools": [],
+        "usage": {
+            "input_tokens": usage.input,
+            "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": usage.cache_write},
+            "output_tokens": usage.output,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+            "total_tokens": usage.input + usage.output,
+        },
+    }
+
+
+def as_compaction(response: Json) -> Json:
+    """The shape in which `/responses/compact` answers."""
+    kept = {name: response[name] for name in ("id", "created_at", "output", "usage")}
+    return kept | {"object": "response.compaction"}
+
+
+def events_of(response: Json) -> list[Json]:
+    opening = response | {"status": "in_progress", "output": [], "usage": None}
+    events: list[Json] = [{"type": f"response.{name}", "response": opening} for name in ("created", "in_progress")]
+    for index, item in enumerate(response["output"]):
+        events += _item_events(item, index)
+    events.append({"type": "response.completed", "response": response})
+    return [event | {"sequence_number": number} for number, event in enumerate(events)]
+
+
+def _item_events(item: Json, index: int) -> list[Json]:
+    return [
+        {"type": f"response.output_item.{step}", "output_index": index, "item": item}
+        for step in ("added", "done")
+    ]
+
+
+@dataclass(slots=True)
+class Amendment:
+    """Shows the client the `previous_response_id` that it sent, and puts our item first in the output."""
+
+    previous_id: str = ""
+    item: Json | None = None
+    _announced: bool = field(default=False, init=False)
+
+    def response(self, response: Json) -> Json:
+        if self.previous_id and "id" in response:
+            response["previous_response_id"] = self.previous_id
+        if self.item and response.get("status") in ("completed", "incomplete"):
+            response["output"] = [self.item, *as_list(response.get("output"))]
+        return response
+
+    def events(self, event: Json) -> list[Json]:
+        if isinstance(event.get("response"), dict):
+            self.response(event["response"])
+        name = as_text(event.get("type"))
+        if not self.item or (not self._announced and (name in OPENING_EVENTS or name == "error")):
+            return [event]
+        added = [] if self._announced else _item_events(self.item, 0)
+        self._announced = True
+        if "stream_id" in event:
+            added = [new | {"stream_id": event["stream_id"]} for new in added]
+        if isinstance(event.get("output_index"), int):
+            event["output_index"] += 1
+        if isinstance(number := event.get("sequence_number"), int):
+            added = [new | {"sequence_number": number + offset} for offset, new in enumerate(added)]
+            event["sequence_number"] += 2
+        return [*added, event]

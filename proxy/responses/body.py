@@ -1,0 +1,139 @@
+"""Where a request's fields and items lie in its bytes, so that a rewrite re-encodes nothing."""
+
+import re
+from array import array
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from proxy.responses import wire
+from proxy.responses.wire import Bytes, Unreadable
+
+Span = tuple[int, int]
+
+_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_ARRAY = msgspec.json.Decoder(list[msgspec.Raw])
+_KEY = re.compile(rb'\s*[{,]\s*"(?:[^"\\]|\\.)*+"\s*:\s*')
+_END = re.compile(rb"\s*}\s*\Z")
+_GAP = re.compile(rb"[\s,]*")
+# Stands for the bytes already read, so that the rest is a document of its own.
+_READ_SO_FAR = b'{"input":[0'
+
+
+@dataclass(slots=True, frozen=True)
+class Prefix:
+    """The layout of a body up to the end of its last item."""
+
+    fields: dict[str, Span]
+    input_start: int
+    ends: "array[int]"
+
+
+@dataclass(slots=True, frozen=True)
+class Body:
+    data: bytes
+    fields: dict[str, Span]
+    ends: "array[int]"  # of each item; empty unless `input` is an array
+
+    @property
+    def has_item_array(self) -> bool:
+        return "input" in self.fields and self.data[self.fields["input"][0]] == ord("[")
+
+    def raw(self, name: str) -> memoryview:
+        start, end = self.fields.get(name, (0, 0))
+        return memoryview(self.data)[start:end]
+
+    def get(self, name: str) -> Any:
+        return wire.loads(self.raw(name)) if name in self.fields else None
+
+    def text(self, name: str) -> str:
+        return wire.as_text(self.get(name))
+
+    def run(self, first: int = 0, last: int | None = None) -> memoryview:
+        """Items `first` up to `last`, with the commas between them."""
+        last = len(self.ends) if last is None else last
+        if first >= last:
+            return memoryview(b"")
+        start = self.ends[first - 1] if first else self.fields["input"][0] + 1
+        return memoryview(self.data)[_skip_gap(self.data, start) : self.ends[last - 1]]
+
+    def item(self, index: int) -> memoryview:
+        return self.run(index, index + 1)
+
+    def prefix(self) -> Prefix:
+        start = self.fields["input"][0]
+        return Prefix({name: span for name, span in self.fields.items() if span[0] < start}, start, self.ends)
+
+    def with_input(self, runs: Iterable[Bytes]) -> bytes:
+        """The same bytes around a new `input`."""
+        if "input" not in self.fields:
+            return self.edited({"input": b"[" + wire.join(runs) + b"]"})
+        start, end = self.fields["input"]
+        parts: list[Bytes] = []
+        for run in runs:
+            if len(run):
+                parts += (b",", run)
+        data = memoryview(self.data)
+        return b"".join([data[:start], b"[", *parts[1:], b"]", data[end:]])
+
+    def edited(self, changes: Mapping[str, Bytes | None]) -> bytes:
+        """Set fields to raw JSON values, or remove them with None. Other values keep their bytes."""
+        values = {name: self.raw(name) for name in self.fields} | dict(changes)
+        parts: list[Bytes] = []
+        for name, value in values.items():
+            if value is not None:
+                parts += (b",", wire.dumps(name), b":", value)
+        return b"".join([b"{", *parts[1:], b"}"])
+
+
+def read_body(data: bytes, known: Prefix | None = None) -> Body:
+    """Lay out `data`. With `known`, the caller vouches that it begins with the bytes laid out there."""
+    if known is None:
+        return Body(data, *_lay_out(data))
+    shift = known.ends[-1] - len(_READ_SO_FAR)
+    fields, ends = _lay_out(b"".join((_READ_SO_FAR, memoryview(data)[known.ends[-1] :])))
+    if not fields.keys().isdisjoint(known.fields):
+        raise Unreadable("a field is repeated")
+    moved = {name: (start + shift, end + shift) for name, (start, end) in fields.items()}
+    moved["input"] = (known.input_start, moved["input"][1])
+    return Body(data, known.fields | moved, known.ends + array("Q", [end + shift for end in ends[1:]]))
+
+
+def _lay_out(data: bytes) -> tuple[dict[str, Span], "array[int]"]:
+    try:
+        try:
+            return _walk(data)
+        except msgspec.DecodeError:
+            return _walk(wire.mend(data))
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise Unreadable(type(error).__name__) from None
+
+
+def _walk(data: bytes) -> tuple[dict[str, Span], "array[int]"]:
+    # msgspec validates and measures each value but gives no offsets, so step over the punctuation.
+    values = _OBJECT.decode(data)
+    fields: dict[str, Span] = {}
+    at = 0
+    for name, value in values.items():
+        key = _KEY.match(data, at)
+        if not key or not data.startswith(value, key.end()):
+            raise Unreadable("a field is repeated")
+        at = key.end() + len(value)
+        fields[name] = (key.end(), at)
+    if values and not _END.match(data, at):
+        raise Unreadable("a field is repeated")
+
+    ends = array("Q")
+    if "input" in fields and data[fields["input"][0]] == ord("["):
+        at = fields["input"][0] + 1
+        for item in _ARRAY.decode(values["input"]):
+            at = _skip_gap(data, at) + len(item)
+            ends.append(at)
+    return fields, ends
+
+
+def _skip_gap(data: bytes, at: int) -> int:
+    gap = _GAP.match(data, at)
+    return gap.end() if gap else at

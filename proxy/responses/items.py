@@ -1,0 +1,135 @@
+"""What each input item is. Every decision about an item's class is made from the tables here."""
+
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Any
+
+from proxy.responses.wire import Json, as_object, as_text
+
+
+class Kind(IntEnum):
+    CONTEXT = 0  # instructions, and items that carry state
+    USER = 1  # user input, including tasks from other agents
+    REASONING = 2
+    MODEL = 3  # assistant messages, and hosted calls that hold their own result
+    CALL = 4
+    RESULT = 5
+    SUMMARY = 6  # a plain-text handoff, ours or the client's
+    COMPACTION = 7  # a provider's ciphertext
+    SEALED = 8  # a compaction item of ours
+    NOTICE = 9  # a reminder or note that we inserted
+    TRIGGER = 10  # the client asks for a compaction
+    UNKNOWN = 11
+
+
+FROM_MODEL = frozenset({Kind.REASONING, Kind.MODEL, Kind.CALL})
+HANDOFFS = frozenset({Kind.SUMMARY, Kind.COMPACTION})
+
+SUMMARY_MARKER = "<context_checkpoint>"
+NOTICE_MARKER = "<context_notice>"
+SEALED_MARKER = "compaction-proxy."
+_SUMMARY_OPENINGS = (SUMMARY_MARKER, "Another language model started to solve this problem")
+_CLIENT_COMPACTION_OPENING = "You are performing a CONTEXT CHECKPOINT COMPACTION"
+
+# User-role messages that hold context rather than something a user said.
+WRAPPERS = (
+    "# AGENTS.md instructions",
+    "<environment_context>",
+    "<user_instructions>",
+    "<turn_aborted>",
+    "<user_shell_command>",
+    "<subagent_notification>",
+    "<skill>",
+    "<codex_internal_context",
+    "<recommended_plugins>",
+)
+
+STATE_TYPES = frozenset(
+    {"additional_tools", "configuration_update", "tool_search_output", "mcp_list_tools", "reasoning_deadline"}
+)
+HOSTED_TYPES = frozenset(
+    {"web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call", "mcp_call"}
+)
+IMAGE_TYPES = frozenset({"input_image", "computer_screenshot"})
+MEDIA_TYPES = IMAGE_TYPES | {"input_file", "input_audio", "input_video"}
+TEXT_TYPES = frozenset({"input_text", "output_text", "text"})
+# Their `id` is what pairs them, or all that they are.
+KEYED_BY_ID = frozenset({"item_reference", "local_shell_call_output", "mcp_approval_request"})
+
+_KINDS: dict[str, Kind] = {
+    **dict.fromkeys(STATE_TYPES | {"current_time_reminder"}, Kind.CONTEXT),
+    **dict.fromkeys(HOSTED_TYPES, Kind.MODEL),
+    **dict.fromkeys(("compaction", "compaction_summary", "context_compaction"), Kind.COMPACTION),
+    **dict.fromkeys(("program", "mcp_approval_request"), Kind.CALL),
+    **dict.fromkeys(("tool_search_output", "mcp_approval_response"), Kind.RESULT),
+    "reasoning": Kind.REASONING,
+    "agent_message": Kind.USER,
+    "compaction_trigger": Kind.TRIGGER,
+}
+
+
+def type_of(item: Json) -> str:
+    return as_text(item.get("type")) or ("message" if item.get("role") else "item_reference")
+
+
+def classify(item: Json, wrappers: tuple[str, ...]) -> Kind:
+    name = type_of(item)
+    if name == "message":
+        return _classify_message(item, wrappers)
+    if name == "item_reference":
+        reference = as_text(item.get("id"))
+        return Kind.REASONING if reference.startswith("rs_") else Kind.MODEL if reference else Kind.UNKNOWN
+    kind = _KINDS.get(name)
+    if kind is Kind.COMPACTION and as_text(item.get("encrypted_content")).startswith(SEALED_MARKER):
+        return Kind.SEALED
+    if kind is not None:
+        return kind
+    if name == "function_call_output" and item.get("name") and not item.get("call_id"):
+        return Kind.USER
+    return Kind.CALL if name.endswith("_call") else Kind.RESULT if name.endswith("_output") else Kind.UNKNOWN
+
+
+def _classify_message(item: Json, wrappers: tuple[str, ...]) -> Kind:
+    role = item.get("role")
+    openings = [text[:200].lstrip() for text in texts(item)] or [""]
+    if openings[0].startswith(_SUMMARY_OPENINGS) and role in ("user", "assistant"):
+        return Kind.SUMMARY
+    if role == "assistant":
+        return Kind.MODEL
+    if openings[0].startswith(NOTICE_MARKER):
+        return Kind.NOTICE
+    if role != "user" or all(opening.startswith(wrappers) for opening in openings):
+        return Kind.CONTEXT
+    return Kind.TRIGGER if openings[0].startswith(_CLIENT_COMPACTION_OPENING) else Kind.USER
+
+
+def pair_key(item: Json) -> str:
+    """What an item shares with its call or its result."""
+    own_id = item.get("id") if type_of(item) in KEYED_BY_ID - {"item_reference"} else None
+    return as_text(item.get("call_id") or item.get("approval_request_id") or own_id)
+
+
+def caller_key(item: Json) -> str:
+    return as_text(as_object(item.get("caller")).get("caller_id"))
+
+
+def texts(item: Json) -> Iterator[str]:
+    content = item.get("content") or item.get("output")
+    for part in content if isinstance(content, list) else [content]:
+        if isinstance(part, str):
+            yield part
+        elif isinstance(part, dict) and isinstance(part.get("text"), str):
+            yield part["text"]
+
+
+def text_of(item: Json) -> str:
+    return "\n".join(texts(item))
+
+
+def is_media(part: Any) -> bool:
+    return isinstance(part, dict) and as_text(part.get("type")) in MEDIA_TYPES
+
+
+def message(role: str, text: str) -> Json:
+    part = {"type": "output_text" if role == "assistant" else "input_text", "text": text}
+    return {"type": "message", "role": role, "content": [part]}

@@ -1,0 +1,187 @@
+"""What a provider answered, gathered from a JSON body, an event stream or WebSocket frames."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from proxy.responses import sse, wire
+from proxy.responses.errors import Overflow, ProviderError, read_error
+from proxy.responses.wire import Json, as_count, as_list, as_object, as_text
+
+OPENING_EVENTS = frozenset({"response.created", "response.queued", "response.in_progress", "keepalive"})
+_TERMINAL_EVENTS = frozenset({"response.completed", "response.incomplete", "response.failed"})
+_FINAL_STATES = frozenset({"completed", "incomplete", "failed", "cancelled"})
+# Every event that matters after the opening holds one of these; text deltas do not.
+_MARKERS = (b'.completed"', b'.incomplete"', b'.failed"', b'output_item.done"', b'"error"')
+
+
+class Usage(msgspec.Struct, frozen=True):
+    input: int = 0  # includes `cached` and `cache_write`
+    cached: int = 0
+    cache_write: int = 0
+    output: int = 0
+    reasoning: int = 0
+    estimated: bool = False
+
+
+class _Response(msgspec.Struct):
+    """Typed loosely, and only to skip the large fields that a response echoes."""
+
+    id: Any = None
+    status: Any = None
+    usage: Any = None
+    output: Any = None
+    error: Any = None
+    incomplete_details: Any = None
+    input_transformations: Any = None
+    previous_response_id: Any = None
+    max_output_tokens: Any = None
+
+
+class Event(msgspec.Struct):
+    type: Any = None
+    stream_id: Any = None
+    response: _Response | None = None
+    item: Any = None
+    error: Any = None
+
+
+_EVENT = msgspec.json.Decoder(Event)
+_RESPONSE = msgspec.json.Decoder(_Response)
+
+
+def read_event(data: bytes) -> Event:
+    try:
+        event = wire.decode(data, _EVENT)
+    except wire.Unreadable:
+        return Event(type="")
+    event.type = as_text(event.type) or ("error" if event.error else "")
+    return event
+
+
+@dataclass(slots=True)
+class Reply:
+    status: int = 200
+    id: str = ""
+    state: str = ""  # the response's own `status`
+    usage: Usage | None = None
+    output: list[Json] = field(default_factory=list)
+    error: ProviderError | None = None
+    withheld: list[str] = field(default_factory=list)  # a reason for each reasoning item dropped
+    has_begun: bool = False  # something other than opening events and errors has arrived
+    retry_after: float = 0
+
+    @property
+    def is_final(self) -> bool:
+        return self.state in _FINAL_STATES or self.error is not None
+
+    @property
+    def was_accepted(self) -> bool:
+        return self.status < 300 and self.error is None and self.state in ("completed", "incomplete")
+
+    def take_event(self, event: Event, data: bytes) -> None:
+        if event.type in _TERMINAL_EVENTS:
+            self._take_response(event.response or _Response(), event.type.removeprefix("response."))
+        elif event.type == "error":
+            document = wire.load_object(data)
+            self.error = read_error(as_count(document.get("status")) or 200, document)
+        elif event.type in OPENING_EVENTS:
+            self.id = as_text(event.response and event.response.id) or self.id
+        else:
+            self.has_begun = True
+            if event.type == "response.output_item.done" and isinstance(event.item, dict):
+                self.output.append(event.item)
+
+    def take_document(self, data: bytes) -> None:
+        if self.status >= 400:
+            self.error = read_error(self.status, wire.load_object(data) or data.decode(errors="replace"))
+            return
+        try:
+            response = wire.decode(data, _RESPONSE)
+        except wire.Unreadable:
+            return
+        # `/responses/compact` answers with no status.
+        self._take_response(response, as_text(response.status) or ("completed" if response.output else ""))
+
+    def _take_response(self, response: _Response, state: str) -> None:
+        self.id = as_text(response.id) or self.id
+        self.state = state
+        self.usage = _read_usage(response.usage)
+        # Streamed items come first: some backends leave the final `output` empty.
+        self.output = self.output or [item for item in as_list(response.output) if isinstance(item, dict)]
+        self.withheld = [as_text(as_object(t).get("reason")) for t in as_list(response.input_transformations)]
+        if response.error or state == "failed":
+            self.error = self.error or read_error(200, {"error": response.error})
+        elif state == "incomplete" and self._had_no_room(response):
+            self.error = ProviderError(200, "context_length_exceeded", overflow=Overflow())
+
+    def _had_no_room(self, response: _Response) -> bool:
+        """Stopped for length with nothing said, and not by the request's own output cap."""
+        written = self.usage.output if self.usage else 0
+        cap = as_count(response.max_output_tokens)
+        return (
+            as_object(response.incomplete_details).get("reason") == "max_output_tokens"
+            and all(item.get("type") == "reasoning" for item in self.output)
+            and (not cap or (self.usage is not None and written < cap // 2))
+        )
+
+
+def _read_usage(usage: Any) -> Usage | None:
+    if not isinstance(usage, dict) or not as_count(usage.get("input_tokens")):
+        return None
+    total, details = usage["input_tokens"], as_object(usage.get("input_tokens_details"))
+    cached = min(total, as_count(details.get("cached_tokens")))
+    return Usage(
+        input=total,
+        cached=cached,
+        cache_write=min(total - cached, as_count(details.get("cache_write_tokens"))),
+        output=as_count(usage.get("output_tokens")),
+        reasoning=as_count(as_object(usage.get("output_tokens_details")).get("reasoning_tokens")),
+    )
+
+
+class ReplyReader:
+    """Fills a Reply from an HTTP body. The body tells JSON from events: Content-Type may be absent."""
+
+    def __init__(self, status: int, max_bytes: int) -> None:
+        self.reply = Reply(status)
+        self.is_stream = False
+        self._max_bytes = max_bytes
+        self._scanner = sse.EventScanner(max_bytes)
+        self._document = bytearray()
+        self._is_document = status >= 300
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Returns the events that `chunk` completes, as the scanner gives them."""
+        if not self.is_stream and not self._is_document:
+            first = chunk.lstrip()[:1]
+            self._is_document = first == b"{"
+            self.is_stream = first not in (b"{", b"")
+        if self.is_stream:
+            return self._take(self._scanner.feed(chunk))
+        self._document += chunk
+        if len(self._document) > self._max_bytes:
+            raise sse.EventTooLarge
+        return b""
+
+    def finish(self) -> bytes:
+        """Returns the last events, or the whole document."""
+        if self.is_stream:
+            return self._take(self._scanner.finish())
+        document = bytes(self._document)
+        self.reply.take_document(document)
+        return document
+
+    def _take(self, block: bytes) -> bytes:
+        reply, rest = self.reply, block
+        if not reply.has_begun:
+            at = 0
+            while not reply.has_begun and (end := block.find(b"\n\n", at)) >= 0:
+                if data := sse.data_of(block[at:end]):
+                    reply.take_event(read_event(data), data)
+                at = end + 2
+            rest = block[at:]
+        for data in sse.data_containing(rest, _MARKERS):
+            reply.take_event(read_event(data), data)
+        return block

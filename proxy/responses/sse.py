@@ -1,0 +1,69 @@
+"""Server-sent events, with any line ending, split anywhere. Time is linear in the bytes fed."""
+
+from collections.abc import Iterable
+
+from proxy.responses import wire
+from proxy.responses.wire import Json
+
+
+class EventTooLarge(ValueError):
+    pass
+
+
+class EventScanner:
+    def __init__(self, max_event_bytes: int) -> None:
+        self._max_event_bytes = max_event_bytes
+        self._unfinished = bytearray()
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> bytes:
+        """The events that `chunk` completes, as one block with LF line endings."""
+        if not chunk:
+            return b""
+        if self._after_cr or b"\r" in chunk:
+            half_of_crlf = self._after_cr and chunk[0] == 10
+            self._after_cr = chunk[-1] == 13
+            chunk = chunk[half_of_crlf:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        unfinished = self._unfinished
+        if not unfinished and chunk.endswith(b"\n\n"):
+            return chunk
+        searched = max(0, len(unfinished) - 1)
+        unfinished += chunk
+        end = unfinished.rfind(b"\n\n", searched)
+        if end < 0:
+            if len(unfinished) > self._max_event_bytes:
+                raise EventTooLarge
+            return b""
+        block = bytes(unfinished[: end + 2])
+        del unfinished[: end + 2]
+        return block
+
+    def finish(self) -> bytes:
+        """Some servers leave out the blank line after their last event."""
+        return self.feed(b"\n\n\n") if self._unfinished else b""
+
+
+def data_of(event: bytes) -> bytes:
+    lines = event.removeprefix(b"\xef\xbb\xbf").split(b"\n")
+    return b"\n".join([line[5:].removeprefix(b" ") for line in lines if line.startswith(b"data:")])
+
+
+def every_data(block: bytes) -> list[bytes]:
+    return [data for event in block.split(b"\n\n") if (data := data_of(event))]
+
+
+def data_containing(block: bytes, markers: Iterable[bytes]) -> list[bytes]:
+    """The data of events that hold a marker, in order. Other events are searched but never split."""
+    spans = set()
+    for marker in markers:
+        at = block.find(marker)
+        while at >= 0:
+            end = block.find(b"\n\n", at)
+            spans.add((block.rfind(b"\n\n", 0, at) + 1, end))
+            at = block.find(marker, end)
+    return [data_of(block[start:end]) for start, end in sorted(spans)] if spans else []
+
+
+def encode_event(event: Json) -> bytes:
+    name = wire.as_text(event.get("type")).partition("\n")[0].encode()
+    return b"event: %s\ndata: %s\n\n" % (name, wire.dumps(event))
