@@ -13,13 +13,16 @@ from proxy.responses.items import FROM_MODEL, Kind
 _ID_IS_OPTIONAL = frozenset({"message", "function_call", "custom_tool_call", "tool_search_call"})
 
 
-def mark_delegated_tasks(items: list[Item]) -> None:
-    """A named result that answers no call is a task from another agent."""
+def settle_kinds(items: list[Item]) -> None:
+    """Classify the items whose class depends on what came before them."""
     called = set()
     for item in items:
+        if item.kind is Kind.UNKNOWN and item.key:
+            item.kind = Kind.RESULT if item.key in called else Kind.CALL
         if item.kind is not Kind.RESULT:
             called.add(item.key)
         elif item.name and item.key not in called:
+            # A named result that answers no call is a task from another agent.
             item.kind, item.key = Kind.USER, ""
 
 
@@ -51,15 +54,28 @@ def cut_points(items: list[Item]) -> list[int]:
     """Every count of items after which no call is open and no reasoning lacks its follower."""
     pairs = partners(items)
     spans = [(first, later) for first, later in pairs if not items[first].is_async]
-    last_input = max((i for i, item in enumerate(items) if item.kind is Kind.USER), default=-1)
-    # A call left open before the newest input was abandoned; a later one still awaits its result.
-    spans += [(i, len(items)) for i in unanswered(items, pairs) if i > last_input and not items[i].is_async]
+    spans += [(index, len(items)) for index in _awaiting_results(items, pairs)]
     changes = [0] * (len(items) + 2)
     for first, later in spans:
         changes[first + 1] += 1
         changes[later + 1] -= 1
     depths = list(accumulate(changes))
     return [at for at in range(len(items) + 1) if not depths[at] and not _joined(items, at)]
+
+
+def _awaiting_results(items: list[Item], pairs: list[tuple[int, int]]) -> list[int]:
+    """A call that the model has moved on from needs no result. Only a program spans responses."""
+    last_input = last_response = 0
+    for index, (before, item) in enumerate(pairwise(items), 1):
+        if item.kind is Kind.USER:
+            last_input = index
+        elif item.kind in FROM_MODEL and before.kind not in FROM_MODEL:
+            last_response = index
+    return [
+        index
+        for index in unanswered(items, pairs)
+        if not items[index].is_async and index >= (last_input if items[index].type == "program" else last_response)
+    ]
 
 
 def _joined(items: list[Item], at: int) -> bool:

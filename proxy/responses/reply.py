@@ -24,6 +24,16 @@ class Usage(msgspec.Struct, frozen=True):
     reasoning: int = 0
     estimated: bool = False
 
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input + other.input,
+            self.cached + other.cached,
+            self.cache_write + other.cache_write,
+            self.output + other.output,
+            self.reasoning + other.reasoning,
+            self.estimated or other.estimated,
+        )
+
 
 class _Response(msgspec.Struct):
     """Typed loosely, and only to skip the large fields that a response echoes."""

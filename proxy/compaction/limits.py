@@ -1,0 +1,55 @@
+"""The thresholds that a window gives, and the budgets that a compaction works within."""
+
+from dataclasses import dataclass
+
+from proxy.compaction.policy import Policy
+
+
+@dataclass(slots=True, frozen=True)
+class Limits:
+    window: int
+    limit: int  # compact from here
+    early: int  # prepare, or remind, from here
+    hard_cap: int  # wait for a compaction from here
+    fits: int  # with no summary to be had, take the last resort from here
+
+    @classmethod
+    def of(cls, policy: Policy, window: int, prefix: int = 0) -> "Limits":
+        free = prefix if policy.limit_scope == "body_after_prefix" else 0
+        limit = min(free + policy.limit, window * 90 // 100)
+        body = max(0, limit - free)
+        fits = window * 95 // 100
+        early = limit - int(body * (1 - policy.prepare_at))
+        return cls(window, limit, early, min(fits, limit + body // 5), fits)
+
+
+@dataclass(slots=True, frozen=True)
+class Budgets:
+    """In our own token counts, and above the fixed context."""
+
+    room: int
+    target: int  # what a replacement and the new input should stay within
+    ceiling: int  # beyond this, even what must be kept is clipped
+    summary: int
+    ledger: int
+
+    @property
+    def least_gain(self) -> int:
+        """Freeing less is not worth a lost prompt cache."""
+        return self.room * 3 // 10
+
+    @classmethod
+    def of(cls, policy: Policy, limits: Limits, fixed: int, size: int, scale: float) -> "Budgets":
+        """`scale` is the provider's tokens for each of ours; `size` is what would be sent now."""
+        limit, fits = limits.limit / scale, limits.fits / scale
+        # A context near the limit, or over it, still leaves the conversation some room.
+        room = max(0, int(max(limit - fixed, min(limit / 4, fits - fixed))))
+        # A checkpoint made early must also leave space for what arrives before it is used.
+        target = max(min(room // 2, size - room // 2), min(room, size) // 4)
+        return cls(
+            room=room,
+            target=target,
+            ceiling=max(int(limits.window * 0.9 / scale) - fixed, room * 3 // 4),
+            summary=min(policy.summary_tokens, max(room // 6, min(400, room // 3))),
+            ledger=room // 20,
+        )

@@ -1,0 +1,103 @@
+"""What compaction needs from the world, and the request as compaction sees it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from proxy.compaction.policy import Hook, Model, Policy
+from proxy.compaction.records import Checkpoint, Mark, Report, Scope
+from proxy.history.outline import History
+from proxy.responses.reply import Reply, Usage
+from proxy.responses.wire import Json
+
+Feature = Literal["trigger", "compact", "context_management"]
+_NO_SETTINGS = Model()
+
+
+class Provider(Protocol):
+    """The upstream, reached with the client's credential."""
+
+    @property
+    def url(self) -> str: ...
+
+    def configured_support(self, feature: Feature) -> bool | None: ...
+
+    async def call(self, route: str, body: bytes, metadata: Json, seconds: float) -> Reply:
+        """Make a side call. A failure is a Reply with an error."""
+
+    async def listed_windows(self) -> dict[str, int]: ...
+
+    async def accepts_credential(self, model: str) -> bool:
+        """Whether the tenant's claim can be trusted, asking the provider if need be."""
+
+
+@dataclass(slots=True)
+class Turn:
+    history: History
+    scope: Scope
+    model: str
+    policy: Policy
+    models: Mapping[str, Model]
+    provider: Provider
+    label: str = ""
+    cohort: str = "on"
+
+    def settings_of(self, model: str) -> Model:
+        return self.models.get(model, _NO_SETTINGS)
+
+    @property
+    def comp_hash(self) -> str:
+        return self.settings_of(self.model).comp_hash
+
+
+@dataclass(slots=True)
+class Found:
+    """What the store holds along a history, from its longest active checkpoint on."""
+
+    active: list[Checkpoint] = field(default_factory=list)  # one key's generations, newest first
+    prepared: list[Checkpoint] = field(default_factory=list)
+    leases: list[str] = field(default_factory=list)  # their holders
+    mark: Mark | None = None
+
+
+class CheckpointStore(Protocol):
+    """No method raises: with the store down, each answers from memory."""
+
+    async def find(self, scope: Scope, prints: bytes) -> Found: ...
+
+    async def save(self, scope: Scope, checkpoint: Checkpoint, *, active: bool) -> Checkpoint:
+        """First write wins. Returns the winner."""
+
+    async def lease(self, scope: Scope, fingerprint: bytes, holder: str, seconds: float) -> bool:
+        """Take or renew a lease, or with zero seconds release it."""
+
+    def keep_mark(self, scope: Scope, mark: Mark, replacing: Mark | None) -> None: ...
+
+    async def recall(self, name: str) -> bool | None: ...
+
+    def remember(self, name: str, fact: bool, seconds: float) -> None: ...
+
+
+class Books(Protocol):
+    """Logs, metrics and accounts."""
+
+    def started(self, turn: Turn, report: Report) -> None: ...
+
+    def ended(self, turn: Turn, report: Report) -> None:
+        """With any status but `completed`, which `installed` reports."""
+
+    def installed(self, turn: Turn, checkpoint: Checkpoint, base: Checkpoint | None) -> None: ...
+
+    def skipped(self, turn: Turn, cause: str) -> None: ...
+
+    def never_used(self, team: str, report: Report) -> None: ...
+
+    def side_call(self, turn: Turn, model: str, usage: Usage) -> float:
+        """Returns its cost."""
+
+    async def has_spent_cap(self, turn: Turn) -> bool: ...
+
+
+class HookRunner(Protocol):
+    async def __call__(self, hook: Hook, event: Json) -> str:
+        """Returns `continue`, `skip` or `stop`. A broken hook continues."""

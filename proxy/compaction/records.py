@@ -1,0 +1,93 @@
+"""What compaction stores. Fields may be added with defaults; any other change needs a new FORMAT."""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from proxy.responses.reply import Usage
+
+FORMAT = 1
+
+
+class Scope(NamedTuple):
+    """Whose records, and of which conversation. Only `tenant` and `family` take part in a match."""
+
+    tenant: str
+    family: bytes
+    conversation: str
+
+
+class Ledger(Struct, frozen=True):
+    paths: tuple[str, ...] = ()  # newest first
+    plan: str = ""
+
+
+class Report(Struct, kw_only=True):
+    """One compaction, as logs, hooks, metrics and the API see it. It holds no content."""
+
+    id: str
+    model: str
+    trigger: str
+    reason: str
+    phase: str
+    strategy: str
+    status: str = "started"
+    error: str = ""
+    model_fallback: str = ""  # "succeeded" or "failed", if the previous model could not compact
+    prepared: bool = False
+    started_at: float = 0
+    seconds: float = 0
+    tokens_before: int = 0
+    tokens_after: int = 0
+    summary_tokens: int = 0
+    images_retained: int = 0
+    usage: Usage = Usage()  # of its side calls
+    cost: float = 0
+    kept: dict[str, int] = {}  # noqa: RUF012 (msgspec copies it)
+    dropped: dict[str, int] = {}  # noqa: RUF012
+    window: int = 0
+    window_id: str = ""
+    previous_window_id: str = ""
+    first_window_id: str = ""
+
+
+class Checkpoint(Struct, frozen=True, kw_only=True):
+    """A history that begins with the items behind `fingerprint` is sent as `replacement` instead."""
+
+    format: int
+    fingerprint: bytes
+    covered: int
+    generation: int
+    base_id: str  # the checkpoint in force when this one was made
+    replacement: bytes  # a run of items
+    replacement_tokens: int
+    tokens_saved: int  # by this and the checkpoints before it
+    comp_hash: str
+    report: Report
+    ledger: Ledger = Ledger()
+    summary: str = ""
+    has_ciphertext: bool = False
+    notices: tuple[str, ...] = ()  # those already inserted in this window
+    ticket: str = ""  # of the write that made it active
+
+    @property
+    def id(self) -> str:
+        return self.report.id
+
+
+class Mark(Struct, frozen=True, kw_only=True, gc=False):
+    """The newest request that the provider accepted on a branch, and its size."""
+
+    fingerprint: bytes
+    count: int
+    checkpoint_id: str
+    tokens: int
+    output_tokens: int
+    estimated: bool
+    history_tokens: int
+    prefill: int  # the size of this window's first request
+    context_bytes: int
+    context_digest: bytes
+    model: str
+    comp_hash: str
+    recorded_as: str = ""  # the response under which this input was recorded

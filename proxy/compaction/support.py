@@ -1,0 +1,25 @@
+"""Which features a provider has: configured, or learned for each upstream and model."""
+
+from proxy.compaction.ports import CheckpointStore, Feature, Provider
+
+_REMEMBERED_SECONDS = 6 * 3600
+
+
+class Support:
+    def __init__(self, store: CheckpointStore) -> None:
+        self._store = store
+
+    async def of(self, provider: Provider, model: str, feature: Feature) -> bool | None:
+        configured = provider.configured_support(feature)
+        return configured if configured is not None else await self._store.recall(_name(provider, model, feature))
+
+    def learn(self, provider: Provider, model: str, feature: Feature, supported: bool) -> None:
+        """Call a feature unsupported only once the same request has worked without it.
+
+        Otherwise one client's bad history would switch the feature off for every tenant.
+        """
+        self._store.remember(_name(provider, model, feature), supported, _REMEMBERED_SECONDS)
+
+
+def _name(provider: Provider, model: str, feature: Feature) -> str:
+    return f"{feature} {provider.url} {model}"

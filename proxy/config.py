@@ -1,0 +1,241 @@
+"""Settings, from flags, then `COMPACTION_PROXY_*` variables, then a TOML file."""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+from yarl import URL
+
+from proxy.compaction.policy import Count, Model, Policy, Seconds, Section, Timeout
+from proxy.responses.items import WRAPPERS
+
+T = TypeVar("T")
+Port = Annotated[int, Meta(ge=0, le=65_535)]
+Positive = Annotated[int, Meta(ge=1)]
+
+PREFIX = "COMPACTION_PROXY_"
+DEFAULT_UPSTREAM = "default"
+_TABLES = ("models", "upstreams", "rules")
+_MAX_FILE_BYTES = 1 << 20
+
+
+class ConfigError(Exception):
+    pass
+
+
+class Supports(Section, frozen=True):
+    """None: find out by trying."""
+
+    trigger: bool | None = None
+    compact: bool | None = None
+    context_management: bool | None = None
+
+
+class Upstream(Section, frozen=True):
+    url: str
+    prefix: str = ""  # defaults to /NAME
+    supports: Supports = Supports()
+
+
+class Match(Section, frozen=True):
+    """Shell-style patterns, all of which must match."""
+
+    model: str = "*"
+    upstream: str = "*"
+    tenant: str = "*"
+    headers: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it)
+
+
+class Settings(Section, frozen=True):
+    """What belongs to the process. Unlike policies, models and upstreams, these need a restart."""
+
+    host: str = "127.0.0.1"
+    port: Port = 8700
+    admin_host: str = "127.0.0.1"
+    admin_port: Port = 8701
+    admin_token: str = ""
+    show_summaries: bool = False
+    log_format: Literal["text", "json"] = "text"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    tenant_header: str = ""
+    context_wrappers: tuple[str, ...] = WRAPPERS
+
+    store: str = ""
+    secret: str = ""
+    other_secrets: tuple[str, ...] = ()
+    retention_days: Annotated[float, Meta(gt=0, le=36_500)] = 30
+    store_max_bytes: Positive = 2 << 30
+    store_seconds: Timeout = 0.25
+    lease_seconds: Timeout = 10
+    cache_bytes: Count = 128 << 20
+    memo_bytes: Count = 64 << 20
+
+    max_body_bytes: Positive = 128 << 20
+    max_bytes_in_flight: Positive = 1 << 30
+    max_requests: Positive = 4096
+    max_side_calls: Positive = 64
+    body_seconds: Timeout = 300
+    hold_seconds: Seconds = 1
+    keepalive_seconds: Timeout = 15
+    unused_after_seconds: Seconds = 3600
+    drain_seconds: Seconds = 0
+    grace_seconds: Seconds = 120
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    match: Match
+    policy: Policy
+
+    def applies(self, model: str, upstream: str, tenants: tuple[str, ...], headers: Mapping[str, str]) -> bool:
+        match = self.match
+        return (
+            fnmatchcase(model, match.model)
+            and fnmatchcase(upstream, match.upstream)
+            and any(fnmatchcase(tenant, match.tenant) for tenant in tenants)
+            and all(name in headers and fnmatchcase(headers[name], value) for name, value in match.headers.items())
+        )
+
+
+@dataclass(frozen=True)
+class Config:
+    settings: Settings
+    policy: Policy
+    upstreams: dict[str, Upstream]
+    models: dict[str, Model] = field(default_factory=dict)
+    rules: tuple[Rule, ...] = ()
+    files: tuple[Path, ...] = ()  # a change to any of these calls for a reload
+
+    def rule_for(self, model: str, upstream: str, tenants: tuple[str, ...], headers: Mapping[str, str]) -> Rule | None:
+        """The first that applies. `headers` must ignore case."""
+        return next((rule for rule in self.rules if rule.applies(model, upstream, tenants, headers)), None)
+
+
+_SETTING_NAMES = frozenset(Settings.__struct_fields__)
+_UPSTREAM_NAMES = frozenset({"upstream", "supports"})
+_NAMES = _SETTING_NAMES | _UPSTREAM_NAMES | set(Policy.__struct_fields__)
+_LIST_NAMES = ("context_wrappers", "other_secrets")
+
+
+def load_config(path: Path | None, flags: Mapping[str, Any], environment: Mapping[str, str]) -> Config:
+    """Raises ConfigError."""
+    document = _read_toml(path) if path else {}
+    tables = {name: document.pop(name) for name in _TABLES if name in document}
+    folder, where = path.parent if path else Path(), f"{path}: " if path else ""
+    variables = {name: environment[key] for name in _NAMES if environment.get(key := PREFIX + name.upper())}
+    listed = {name: [v.strip() for v in variables[name].split(",")] for name in _LIST_NAMES if name in variables}
+    given = variables | listed | {name: value for name, value in flags.items() if value is not None}
+    _require_known(document, _NAMES | set(_TABLES), where)
+    values = _anchored(document, folder) | given
+
+    def origin(name: str) -> str:
+        if flags.get(name) is not None:
+            return f"--{name.replace('_', '-')}: "
+        return f"{PREFIX}{name.upper()}: " if name in variables else where
+
+    for name, value in values.items():  # One by one, to say where a bad value came from.
+        if name not in _UPSTREAM_NAMES:
+            _convert({name: value}, Settings if name in _SETTING_NAMES else Policy, origin(name))
+    settings = _convert({n: v for n, v in values.items() if n in _SETTING_NAMES}, Settings, where)
+    base = {n: v for n, v in values.items() if n not in _SETTING_NAMES | _UPSTREAM_NAMES}
+    default = {"url": values.get("upstream", "https://api.openai.com/v1"), "supports": values.get("supports", {})}
+    upstreams = _upstreams(_convert(default, Upstream, origin("upstream")), tables.get("upstreams", {}), where)
+    rules = _convert(tables.get("rules", []), list[dict[str, Any]], f"{where}rules (write [[rules]]): ")
+    policy = _policy(base, where)
+    ordered = tuple(_rule(n, _anchored(rule, folder), base, upstreams, where) for n, rule in enumerate(rules, 1))
+    prompts = {p.compact_prompt_file for p in (policy, *(rule.policy for rule in ordered))} - {""}
+    files = (*([path] if path else []), *map(Path, sorted(prompts)))
+    return Config(settings, policy, upstreams, _named(tables.get("models", {}), Model, f"{where}models"), ordered, files)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise ConfigError(f"{path} is larger than {_MAX_FILE_BYTES} bytes.")
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(_read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+
+
+def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A prompt file is named relative to the file that names it."""
+    name = values.get("compact_prompt_file")
+    return values | {"compact_prompt_file": str(folder / Path(name).expanduser())} if name and isinstance(name, str) else values
+
+
+def _require_known(values: Mapping[str, Any], names: frozenset[str], where: str) -> None:
+    for name in values.keys() - names:
+        close = difflib.get_close_matches(name.lower(), names, 1)
+        raise ConfigError(f"{where}unknown setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
+
+
+def _convert(values: Any, kind: type[T], where: str) -> T:
+    try:
+        return msgspec.convert(values, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ConfigError(where + str(error).replace("`$.", "`")) from None
+
+
+def _named(tables: Any, kind: type[T], where: str) -> dict[str, T]:
+    named = _convert(tables, dict[str, Any], f"{where}: ")
+    return {name: _convert(table, kind, f"{where}.{name!r} (quote a name that has dots): ") for name, table in named.items()}
+
+
+def _policy(values: dict[str, Any], where: str) -> Policy:
+    policy = _convert(values, Policy, where)
+    if policy.compact_prompt or not policy.compact_prompt_file:
+        return policy
+    if not (prompt := _read_text(Path(policy.compact_prompt_file)).strip()):
+        raise ConfigError(f"{policy.compact_prompt_file} is empty.")
+    return msgspec.structs.replace(policy, compact_prompt=prompt)
+
+
+def _rule(number: int, values: dict[str, Any], base: dict[str, Any], upstreams: dict[str, Upstream], where: str) -> Rule:
+    name = str(values.pop("name", f"rule {number}"))
+    where = f"{where}{name}: "
+    match = _convert(values.pop("match", {}), Match, f"{where}match: ")
+    _require_known(values, frozenset(Policy.__struct_fields__), where)
+    if not any(fnmatchcase(upstream, match.upstream) for upstream in upstreams):
+        raise ConfigError(f"{where}no upstream is named {match.upstream!r}.")
+    own_prompt = {"compact_prompt": ""} if "compact_prompt_file" in values else {}
+    return Rule(name, match, _policy(base | own_prompt | values, where))
+
+
+def _upstreams(default: Upstream, tables: Any, where: str) -> dict[str, Upstream]:
+    upstreams = {}
+    for name, upstream in _named(tables, Upstream, f"{where}upstreams").items():
+        prefix = "/" + (upstream.prefix or name).strip("/")
+        taken = name == DEFAULT_UPSTREAM or prefix in ("/v1", *(other.prefix for other in upstreams.values()))
+        if taken or not re.fullmatch(r"(/[\w-][\w.-]*)+", prefix, re.ASCII):
+            raise ConfigError(f"{where}upstream {name!r} needs a name and a plain path prefix of its own.")
+        upstreams[name] = msgspec.structs.replace(upstream, prefix=prefix)
+    upstreams[DEFAULT_UPSTREAM] = default
+    for name, upstream in upstreams.items():
+        if not _is_http(upstream.url):
+            raise ConfigError(f"The URL of upstream {name!r} must be http(s)://HOST[/PATH], with no password in it.")
+    return upstreams
+
+
+def _is_http(text: str) -> bool:
+    try:
+        url = URL(text)
+    except ValueError:
+        return False
+    return url.scheme in ("http", "https") and bool(url.host) and url.user is None and url.password is None

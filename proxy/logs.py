@@ -1,0 +1,35 @@
+"""Logs, as readable lines or as JSON. Neither form can be broken by a client's text."""
+
+import json
+import logging
+from datetime import UTC, datetime
+from typing import TextIO
+
+from proxy import faults
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        message = record.getMessage()
+        if record.exc_info and record.exc_info[1]:
+            message += f": {faults.describe(record.exc_info[1])}"
+        if self._as_json:
+            line = {"time": time, "level": record.levelname.lower(), "message": message}
+            return json.dumps(line | getattr(record, "fields", {}))
+        plain = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
+        return f"{time} {record.levelname:<7} {plain}"
+
+
+def configure(log_format: str, level: str, stream: TextIO) -> None:
+    handler = logging.StreamHandler(stream)
+    handler.setFormatter(_Formatter(log_format == "json"))
+    if log_format == "text" and level != "debug":
+        # For a reader, the line that ends a compaction says everything.
+        handler.addFilter(lambda record: getattr(record, "fields", {}).get("event") != "compaction_started")
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("proxy").setLevel(level.upper())

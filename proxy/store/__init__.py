@@ -1,0 +1,1 @@
+"""Checkpoints, chains and accounts, encrypted, on SQLite or Redis."""

@@ -1,0 +1,96 @@
+"""What a database must do. It sees only keyed hashes, counters and ciphertext."""
+
+from collections.abc import Sequence, Set
+from typing import NamedTuple, Protocol
+
+from proxy.compaction.records import Scope
+
+FORMAT = 1
+ACTIVE = "a"  # a slot whose name begins so holds an active checkpoint
+LEASE = "lease"
+SORTS = ("last_seen", "requests", "input", "tokens_saved", "compactions")
+MAX_SERIES_ENTRIES = 400
+
+
+class StoreError(Exception):
+    """The store cannot be used as it is set up. The message says why, and holds no secret."""
+
+
+class Slot(NamedTuple):
+    fingerprint: bytes
+    name: str
+    value: bytes
+
+
+class Record(NamedTuple):
+    key: str
+    value: bytes
+    owner: str = ""  # the conversation whose erasure removes it
+    seconds: float | None = None  # None: until unused for the retention period; 0: for ever
+
+
+class AccountChange(NamedTuple):
+    id: str
+    counters: dict[str, float]
+    summary: bytes
+    summary_time: float  # an older summary never replaces a newer
+    series: dict[str, list[bytes]]
+
+
+class StoredAccount(NamedTuple):
+    id: str
+    counters: dict[str, float]
+    summary: bytes
+
+
+def scoped_key(scope: Scope, name: str) -> str:
+    """The braces put a family's keys on one node of a Redis cluster."""
+    return f"{scope.tenant}:{{{scope.family.hex()}}}:{name}"
+
+
+class Backend(Protocol):
+    shared: bool
+
+    async def connect(self) -> None: ...
+
+    async def close(self) -> None: ...
+
+    async def find(
+        self, scope: Scope, prints: bytes, known: Set[tuple[bytes, str]], key: str
+    ) -> tuple[list[Slot], bytes | None]:
+        """In one round trip: the slots along `prints`, newest first, as far as the first fingerprint
+        with an active one, and the record at `key`, if given. `known` slots come with no value."""
+
+    async def put_first(self, scope: Scope, slot: Slot, replacing: str) -> bytes:
+        """Returns the value that the slot holds afterwards. Removes the slot named `replacing`."""
+
+    async def lease(self, scope: Scope, fingerprint: bytes, holder: str, seconds: float) -> bool: ...
+
+    async def read(self, keys: Sequence[str]) -> list[bytes | None]: ...
+
+    async def write(self, records: Sequence[Record]) -> None: ...
+
+    async def create(self, key: str, value: bytes) -> bytes:
+        """A permanent record, of which the first write wins."""
+
+    async def delete(self, key: str) -> None: ...
+
+    async def count(self, key: str, amount: float, seconds: float) -> float:
+        """Add atomically to a counter that lives `seconds` from its creation."""
+
+    async def add(self, changes: Sequence[AccountChange], writer: str, batch: int) -> None:
+        """Atomic for each account. Repeating a writer's batch adds nothing."""
+
+    async def accounts(self, sort: str, descending: bool, offset: int, limit: int) -> list[StoredAccount | None]:
+        """None stands for one that has just expired."""
+
+    async def account(self, account_id: str) -> StoredAccount | None: ...
+
+    async def series(self, account_id: str, name: str) -> list[bytes]: ...
+
+    async def erase_conversation(self, account_id: str) -> None: ...
+
+    async def erase_tenant(self, tenant: str) -> None: ...
+
+    async def tidy(self) -> int:
+        """Apply expiry and the size cap. Returns the bytes in use."""

@@ -1,0 +1,124 @@
+"""Chained responses. Each link holds only what its response added, so space grows with the deltas."""
+
+from dataclasses import dataclass
+
+from cachetools import LRUCache, TTLCache
+from msgspec import Struct
+
+from proxy.background import offload
+from proxy.store.backend import Record
+from proxy.store.vault import Unavailable, Vault
+
+# A link names this many ancestors, so that a cold chain is read in batches.
+_ANCESTORS = 16
+# A copy in memory is read again this often, which renews the stored one and notices an erasure.
+_CACHED_SECONDS = 3600
+_INLINE_BYTES = 256 << 10
+
+
+class Link(Struct, frozen=True, kw_only=True):
+    id: str
+    label: str
+    tokens: int = 0  # of its input and output
+    has_content: bool = False  # otherwise only the provider knows the history
+    ancestors: tuple[str, ...] = ()  # the parent first
+    extends_input: bool = False  # its input repeats the parent's output, so that is not to be added
+    leading: bytes | None = None  # None: the parent's
+    input: bytes = b""
+    output: bytes = b""
+    checkpoint_id: str = ""  # the one that the provider's copy of the chain was sent under
+    is_upstream: bool = True  # False if the proxy wrote the response
+
+    @property
+    def memory(self) -> int:
+        return 1500 + len(self.leading or b"") + len(self.input) + len(self.output)
+
+
+@dataclass(slots=True, frozen=True)
+class Chain:
+    head: Link
+    runs: list[bytes] | None  # the whole history, if we have it
+
+
+def ancestors_through(parent_id: str, parent: Link | None) -> tuple[str, ...]:
+    return (parent_id, *(parent.ancestors if parent else ()))[:_ANCESTORS]
+
+
+def connection_links(max_bytes: int) -> LRUCache[str, Link]:
+    """For one WebSocket's `store:false` responses, which are never written anywhere."""
+    return LRUCache(max_bytes, getsizeof=lambda link: min(max_bytes, link.memory))
+
+
+class Chains:
+    def __init__(self, vault: Vault, max_bytes: int) -> None:
+        self._vault = vault
+        self._cache: TTLCache[str, Link] = TTLCache(
+            max_bytes, _CACHED_SECONDS, getsizeof=lambda link: min(max_bytes, link.memory)
+        )
+
+    def cached(self, tenant: str, response_id: str) -> Link | None:
+        return self._cache.get(_key(tenant, response_id))
+
+    async def resolve(self, tenant: str, response_id: str, local: LRUCache[str, Link] | None = None) -> Chain | None:
+        head = (local.get(response_id) if local else None) or await self._head(tenant, response_id)
+        if not head:
+            return None
+        runs: list[bytes] = []
+        fetched: dict[str, Link] = {}
+        leading, with_output, link, seen = None, True, head, set()
+        while link.has_content and link.id not in seen:
+            seen.add(link.id)
+            runs += (link.output if with_output else b"", link.input)
+            leading, with_output = link.leading if leading is None else leading, not link.extends_input
+            if not link.ancestors:
+                return Chain(head, [leading or b"", *reversed(runs)])
+            name = link.ancestors[0]
+            parent = (local.get(name) if local else None) or fetched.get(name) or self.cached(tenant, name)
+            if not parent:
+                fetched = await self._fetch(tenant, [n for n in link.ancestors if not self.cached(tenant, n)])
+                if not (parent := fetched.get(name)):
+                    break
+            link = parent
+        return Chain(head, None)
+
+    async def record(self, tenant: str, owner: str, link: Link) -> None:
+        key = _key(tenant, link.id)
+        self._cache[key] = link
+        sealed = await offload(link.memory > _INLINE_BYTES, self._vault.seal, link, key)
+        await self._vault.write_for_others(Record(key, sealed, owner))
+
+    async def delete(self, tenant: str, response_id: str) -> None:
+        """Raises Unavailable."""
+        self._cache.pop(_key(tenant, response_id), None)
+        await self._vault.delete(_key(tenant, response_id))
+
+    def forget(self) -> None:
+        self._cache.clear()
+
+    async def _head(self, tenant: str, response_id: str) -> Link | None:
+        cached = self.cached(tenant, response_id)
+        if cached and not self._vault.backend.shared:
+            return cached
+        # Another replica may have deleted or replaced it.
+        try:
+            return (await self._read(tenant, [response_id])).get(response_id)
+        except Unavailable:
+            return cached
+
+    async def _fetch(self, tenant: str, response_ids: list[str]) -> dict[str, Link]:
+        try:
+            return await self._read(tenant, response_ids)
+        except Unavailable:
+            return {}
+
+    async def _read(self, tenant: str, response_ids: list[str]) -> dict[str, Link]:
+        keys = [_key(tenant, response_id) for response_id in response_ids]
+        links = {}
+        for key, sealed in zip(keys, await self._vault.read(keys), strict=True):
+            if link := await offload(len(sealed or b"") > _INLINE_BYTES, self._vault.open, sealed, key, Link):
+                links[link.id] = self._cache[key] = link
+        return links
+
+
+def _key(tenant: str, response_id: str) -> str:
+    return f"{tenant}:link:{response_id}"

@@ -1,0 +1,218 @@
+"""Checkpoints, marks and learned facts: in the store, with memory in front of it and in place of it."""
+
+import contextlib
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from blake3 import blake3
+from cachetools import TTLCache
+
+from proxy.background import offload
+from proxy.compaction.ports import Found
+from proxy.compaction.records import FORMAT, Checkpoint, Mark, Scope
+from proxy.history.fingerprint import SIZE, matches, short
+from proxy.store.backend import ACTIVE, LEASE, Record, Slot, StoreError, scoped_key
+from proxy.store.vault import Unavailable, Vault
+
+_MAX_MARKS = 50_000
+_INLINE_BYTES = 256 << 10
+_FACT_SECONDS = 60
+
+
+@dataclass(slots=True)
+class _Entry:
+    """The slots at one fingerprint."""
+
+    scope: Scope
+    fingerprint: bytes
+    origin: bytes  # of the store that holds them
+    slots: dict[str, Checkpoint] = field(default_factory=dict)
+    unsaved: set[str] = field(default_factory=set)
+
+    @property
+    def memory(self) -> int:
+        return sum(8000 + len(c.replacement) + len(c.summary) for c in self.slots.values())
+
+
+class Checkpoints:
+    def __init__(self, vault: Vault, max_bytes: int) -> None:
+        self._vault = vault
+        self._room = max_bytes
+        self._entries: OrderedDict[int, _Entry] = OrderedDict()
+        self._unsaved: dict[int, _Entry] = {}
+        self._marks: OrderedDict[int, Mark] = OrderedDict()
+        self._unsaved_marks: dict[Scope, Mark] = {}
+        self._facts: TTLCache[str, bool] = TTLCache(10_000, _FACT_SECONDS)
+
+    @property
+    def unsaved(self) -> int:
+        return len(self._unsaved)
+
+    async def find(self, scope: Scope, prints: bytes) -> Found:
+        vault, entries = self._vault, self._entries_along(prints)
+        mark = next((self._marks[short(f)] for f in matches(prints, self._marks.keys())), None)
+        held = {(entry.fingerprint, name): c for entry in entries for name, c in entry.slots.items()}
+        unsaved = {(entry.fingerprint, name) for entry in entries for name in entry.unsaved}
+        floor = next((key for key in held if key[1].startswith(ACTIVE)), None)
+        wants_mark = len(prints) > SIZE and (vault.backend.shared or not mark)
+        key = _mark_key(scope) if wants_mark else ""
+        newer = prints[prints.rfind(floor[0]) :] if floor else prints
+        try:
+            slots, sealed_mark = await vault.ask(vault.backend.find, scope, newer, held.keys() - unsaved, key)
+        except Unavailable:
+            return _found(held, [], prints, mark)
+
+        leases = [slot.value.decode() for slot in slots if slot.name == LEASE]
+        usable = {place: held[place] for place in unsaved}
+        for slot in slots:
+            if slot.name != LEASE and (c := await self._open(scope, slot) if slot.value else held[slot[:2]]):
+                usable[slot[:2]] = c
+        if floor and not any(name.startswith(ACTIVE) for _, name in usable):
+            await self._reconcile(entries[-1])
+            return await self.find(scope, prints)
+        stored = vault.open(sealed_mark, key, Mark)
+        if stored and (not mark or prints.rfind(stored.fingerprint) > prints.rfind(mark.fingerprint)):
+            mark = stored
+        return _found(usable, leases, prints, mark)
+
+    async def save(self, scope: Scope, checkpoint: Checkpoint, *, active: bool) -> Checkpoint:
+        name = f"{ACTIVE}{checkpoint.generation}" if active else _prepared_slot(checkpoint)
+        try:
+            return await self._put(scope, name, checkpoint)
+        except Unavailable:
+            entry = self._entries.get(short(checkpoint.fingerprint))
+            if entry and name in entry.slots:
+                return entry.slots[name]
+            self._hold(scope, name, checkpoint, saved=False)
+            return checkpoint
+
+    async def lease(self, scope: Scope, fingerprint: bytes, holder: str, seconds: float) -> bool:
+        try:
+            return await self._vault.ask(self._vault.backend.lease, scope, fingerprint, holder, seconds)
+        except Unavailable:
+            return True
+
+    def keep_mark(self, scope: Scope, mark: Mark, replacing: Mark | None) -> None:
+        if replacing:
+            self._marks.pop(short(replacing.fingerprint), None)
+        self._marks[short(mark.fingerprint)] = mark
+        if len(self._marks) > _MAX_MARKS:
+            self._marks.popitem(last=False)
+        self._unsaved_marks[scope] = mark
+
+    async def recall(self, name: str) -> bool | None:
+        key = self._fact_key(name)
+        if (fact := self._facts.get(key)) is None and (fact := await self._vault.get(key, bool)) is not None:
+            self._facts[key] = fact
+        return fact
+
+    def remember(self, name: str, fact: bool, seconds: float) -> None:
+        key = self._fact_key(name)
+        if self._facts.get(key) != fact:
+            self._facts[key] = fact
+            self._vault.write_later(Record(key, self._vault.seal(fact, key), seconds=seconds))
+
+    async def flush(self) -> None:
+        """Raises Unavailable."""
+        marks, self._unsaved_marks = self._unsaved_marks, {}
+        for scope, mark in marks.items():
+            key = _mark_key(scope)
+            self._vault.write_later(Record(key, self._vault.seal(mark, key), scope.conversation))
+        for entry in list(self._unsaved.values()):
+            for name in sorted(entry.unsaved):
+                await self._put(entry.scope, name, entry.slots[name], patient=True)
+
+    def forget(self, owner_prefix: str) -> None:
+        for entry in [e for e in self._entries.values() if e.scope.conversation.startswith(owner_prefix)]:
+            self._drop(entry)
+
+    async def _put(self, scope: Scope, name: str, checkpoint: Checkpoint, patient: bool = False) -> Checkpoint:
+        vault, fingerprint = self._vault, checkpoint.fingerprint
+        heavy = len(checkpoint.replacement) > _INLINE_BYTES
+        slot = Slot(fingerprint, name, await offload(heavy, vault.seal, checkpoint, _slot_key(scope, fingerprint, name)))
+        replacing = _prepared_slot(checkpoint) if name.startswith(ACTIVE) else ""
+        winner = await vault.ask(vault.backend.put_first, scope, slot, replacing, patient=patient)
+        if winner != slot.value and (theirs := await self._open(scope, slot._replace(value=winner))):
+            return theirs
+        self._hold(scope, name, checkpoint, saved=True)
+        return checkpoint
+
+    async def _open(self, scope: Scope, slot: Slot) -> Checkpoint | None:
+        key = _slot_key(scope, slot.fingerprint, slot.name)
+        checkpoint = await offload(len(slot.value) > _INLINE_BYTES, self._vault.open, slot.value, key, Checkpoint)
+        if not checkpoint or checkpoint.format != FORMAT:
+            return None
+        self._hold(scope, slot.name, checkpoint, saved=True)
+        return checkpoint
+
+    async def _reconcile(self, entry: _Entry) -> None:
+        """The store lacks what we hold: it was erased or has expired, unless the store lost everything."""
+        with contextlib.suppress(StoreError):
+            await self._vault.connect()
+        if entry.origin == self._vault.keyring.origin:
+            self._drop(entry)
+        else:
+            entry.unsaved.update(entry.slots)
+            self._unsaved[short(entry.fingerprint)] = entry
+
+    def _entries_along(self, prints: bytes) -> list[_Entry]:
+        entries = []
+        for fingerprint in matches(prints, self._entries.keys()):
+            entry = self._entries[short(fingerprint)]
+            if entry.fingerprint == fingerprint:
+                entries.append(entry)
+                self._entries.move_to_end(short(fingerprint))
+                if any(name.startswith(ACTIVE) for name in entry.slots):
+                    break
+        return entries
+
+    def _hold(self, scope: Scope, name: str, checkpoint: Checkpoint, *, saved: bool) -> None:
+        index = short(checkpoint.fingerprint)
+        entry = self._entries.setdefault(index, _Entry(scope, checkpoint.fingerprint, b""))
+        self._room += entry.memory
+        entry.origin = self._vault.keyring.origin
+        entry.slots[name] = checkpoint
+        (entry.unsaved.discard if saved else entry.unsaved.add)(name)
+        if name.startswith(ACTIVE) and _prepared_slot(checkpoint) not in entry.unsaved:
+            entry.slots.pop(_prepared_slot(checkpoint), None)
+        self._room -= entry.memory
+        if entry.unsaved:
+            self._unsaved[index] = entry
+        else:
+            self._unsaved.pop(index, None)
+        while self._room < 0 and len(self._entries) > 1:
+            # What the store does not have yet goes last.
+            others = (e for e in self._entries.values() if e is not entry)
+            self._drop(next((e for e in others if not e.unsaved), None) or next(iter(self._entries.values())))
+
+    def _drop(self, entry: _Entry) -> None:
+        self._unsaved.pop(short(entry.fingerprint), None)
+        if dropped := self._entries.pop(short(entry.fingerprint), None):
+            self._room += dropped.memory
+
+    def _fact_key(self, name: str) -> str:
+        return "fact:" + blake3(name.encode(), key=self._vault.keyring.identity).hexdigest(16)
+
+
+def _found(
+    slots: dict[tuple[bytes, str], Checkpoint], leases: list[str], prints: bytes, mark: Mark | None
+) -> Found:
+    found = Found(leases=leases, mark=mark)
+    places = sorted(slots, key=lambda p: (prints.rfind(p[0]), slots[p].generation), reverse=True)
+    for place in places:
+        if found.active and place[0] != found.active[0].fingerprint:
+            break
+        (found.active if place[1].startswith(ACTIVE) else found.prepared).append(slots[place])
+    return found
+
+
+def _prepared_slot(checkpoint: Checkpoint) -> str:
+    return f"p{checkpoint.base_id[-12:]}"
+
+
+def _slot_key(scope: Scope, fingerprint: bytes, name: str) -> str:
+    return scoped_key(scope, f"{fingerprint.hex()}:{name}")
+
+
+def _mark_key(scope: Scope) -> str:
+    return scoped_key(scope, f"mark:{scope.conversation}")

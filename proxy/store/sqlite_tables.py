@@ -1,0 +1,208 @@
+"""The SQLite schema and its statements. Every method blocks, and runs on the store's one thread."""
+
+import sqlite3
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from proxy.store.backend import (
+    ACTIVE,
+    FORMAT,
+    LEASE,
+    MAX_SERIES_ENTRIES,
+    SORTS,
+    AccountChange,
+    Record,
+    Slot,
+    StoredAccount,
+    StoreError,
+)
+
+# A row with `expires` goes at that time. Any other goes once `used` is older than the retention period.
+_SCHEMA = f"""
+CREATE TABLE IF NOT EXISTS slots (
+    fingerprint BLOB, name TEXT, value BLOB, owner TEXT, used REAL, expires REAL, PRIMARY KEY (fingerprint, name));
+CREATE TABLE IF NOT EXISTS records (key TEXT PRIMARY KEY, owner TEXT, used REAL, expires REAL, value);
+CREATE TABLE IF NOT EXISTS accounts (
+    owner TEXT PRIMARY KEY, used REAL, counters TEXT, summary_time REAL, summary BLOB);
+CREATE TABLE IF NOT EXISTS series (id INTEGER PRIMARY KEY, owner TEXT, name TEXT, value BLOB);
+CREATE INDEX IF NOT EXISTS slots_by_owner ON slots (owner);
+CREATE INDEX IF NOT EXISTS slots_by_use ON slots (used, expires, fingerprint, name);
+CREATE INDEX IF NOT EXISTS records_by_owner ON records (owner);
+CREATE INDEX IF NOT EXISTS records_by_use ON records (used, expires);
+CREATE INDEX IF NOT EXISTS accounts_by_use ON accounts (used);
+CREATE INDEX IF NOT EXISTS series_by_owner ON series (owner, name, id);
+PRAGMA user_version = {FORMAT};
+"""
+_NEVER = 1e18
+_ORDERS = {sort: f"coalesce(json_extract(counters, '$.{sort}'), 0)" for sort in SORTS} | {"last_seen": "used"}
+_AGES = """SELECT used FROM slots WHERE expires IS NULL UNION ALL SELECT used FROM records WHERE expires IS NULL
+    UNION ALL SELECT used FROM accounts"""
+_COUNTERS = msgspec.json.Decoder(dict[str, float])
+
+
+class Tables:
+    def __init__(self, path: Path) -> None:
+        path.touch(mode=0o600)
+        self._db = sqlite3.connect(path, timeout=5, isolation_level=None)
+        version = self._db.execute("PRAGMA user_version").fetchone()[0]
+        if version > FORMAT:
+            raise StoreError(f"{path} is in store format {version}; this release reads up to {FORMAT}.")
+        # With WAL, NORMAL loses nothing to a killed process, only to a power cut.
+        for pragma in ("auto_vacuum = INCREMENTAL", "journal_mode = WAL", "synchronous = NORMAL"):
+            self._db.execute(f"PRAGMA {pragma}")
+        self._db.execute(f"PRAGMA journal_size_limit = {8 << 20}")
+        if version < FORMAT:
+            self._db.executescript(f"BEGIN IMMEDIATE; {_SCHEMA} COMMIT;")
+
+    def close(self) -> None:
+        self._db.close()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield self._db
+
+    def slot_names(self) -> list[tuple[bytes, str]]:
+        return self._db.execute("SELECT fingerprint, name FROM slots INDEXED BY slots_by_use").fetchall()
+
+    def slots(self, fingerprints: list[bytes], known: set[tuple[bytes, str]]) -> list[Slot]:
+        found: list[Slot] = []
+        query = "SELECT name, value FROM slots WHERE fingerprint = ? AND coalesce(expires, ?) > ?"
+        for fingerprint in fingerprints:
+            for name, value in self._db.execute(query, (fingerprint, _NEVER, time.time())).fetchall():
+                found.append(Slot(fingerprint, name, b"" if (fingerprint, name) in known else value))
+            if any(slot.name.startswith(ACTIVE) for slot in found):
+                break
+        return found
+
+    def put_first(self, owner: str, slot: Slot, replacing: str) -> bytes:
+        with self._transaction() as db:
+            db.execute("INSERT OR IGNORE INTO slots VALUES (?, ?, ?, ?, ?, NULL)", (*slot, owner, time.time()))
+            db.execute("DELETE FROM slots WHERE fingerprint = ? AND name = ?", (slot.fingerprint, replacing))
+            return bytes(db.execute("SELECT value FROM slots WHERE fingerprint = ? AND name = ?", slot[:2]).fetchone()[0])
+
+    def lease(self, owner: str, fingerprint: bytes, holder: bytes, seconds: float) -> bool:
+        now = time.time()
+        with self._transaction() as db:
+            free = "DELETE FROM slots WHERE fingerprint = ? AND name = ? AND (value = ? OR expires <= ?)"
+            db.execute(free, (fingerprint, LEASE, holder, now))
+            row = (fingerprint, LEASE, holder, owner, now, now + seconds)
+            return not seconds or db.execute("INSERT OR IGNORE INTO slots VALUES (?, ?, ?, ?, ?, ?)", row).rowcount > 0
+
+    def read(self, keys: Sequence[str]) -> list[bytes | None]:
+        query = "SELECT value FROM records WHERE key = ? AND coalesce(expires, ?) > ?"
+        rows = [self._db.execute(query, (key, _NEVER, time.time())).fetchone() for key in keys]
+        return [row and row[0] for row in rows]
+
+    def write(self, records: Sequence[Record]) -> None:
+        now = time.time()
+        rows = [
+            (r.key, r.owner, now, None if r.seconds is None else now + r.seconds if r.seconds else _NEVER, r.value)
+            for r in records
+        ]
+        with self._transaction() as db:
+            db.executemany("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?)", rows)
+
+    def create(self, key: str, value: bytes) -> bytes:
+        self._db.execute("INSERT OR IGNORE INTO records VALUES (?, '', 0, ?, ?)", (key, _NEVER, value))
+        return self.read([key])[0] or value
+
+    def delete(self, key: str) -> None:
+        self._db.execute("DELETE FROM records WHERE key = ?", (key,))
+
+    def count(self, key: str, amount: float, seconds: float) -> float:
+        now = time.time()
+        with self._transaction() as db:
+            db.execute("DELETE FROM records WHERE key = ? AND expires <= ?", (key, now))
+            upsert = "INSERT INTO records VALUES (?, '', ?, ?, ?) ON CONFLICT (key) DO UPDATE SET value = value + ?"
+            db.execute(upsert, (key, now, now + seconds, amount, amount))
+            return float(db.execute("SELECT value FROM records WHERE key = ?", (key,)).fetchone()[0])
+
+    def add(self, changes: Sequence[AccountChange], writer: str, batch: int) -> None:
+        now, key = time.time(), f"writer:{writer}"
+        with self._transaction() as db:
+            if db.execute("SELECT 1 FROM records WHERE key = ? AND value >= ?", (key, batch)).fetchone():
+                return
+            db.execute("INSERT OR REPLACE INTO records VALUES (?, '', ?, ?, ?)", (key, now, now + 86_400, batch))
+            for change in changes:
+                self._add(change, now)
+
+    def _add(self, change: AccountChange, now: float) -> None:
+        db = self._db
+        row = db.execute("SELECT counters, summary_time, summary FROM accounts WHERE owner = ?", (change.id,)).fetchone()
+        counters = _COUNTERS.decode(row[0]) if row else {}
+        for name, amount in change.counters.items():
+            counters[name] = counters.get(name, 0) + amount
+        summary = row[1:] if row and row[1] > change.summary_time else (change.summary_time, change.summary)
+        values = (change.id, now, msgspec.json.encode(counters).decode(), *summary)
+        db.execute("INSERT OR REPLACE INTO accounts VALUES (?, ?, ?, ?, ?)", values)
+        for name, entries in change.series.items():
+            if entries:
+                db.executemany("INSERT INTO series VALUES (NULL, ?, ?, ?)", [(change.id, name, e) for e in entries])
+                newest = "SELECT id FROM series WHERE owner = :owner AND name = :name ORDER BY id DESC"
+                db.execute(
+                    f"DELETE FROM series WHERE owner = :owner AND name = :name AND id <= ({newest} LIMIT 1 OFFSET :keep)",
+                    {"owner": change.id, "name": name, "keep": MAX_SERIES_ENTRIES},
+                )
+
+    def accounts(self, sort: str, descending: bool, offset: int, limit: int) -> list[StoredAccount | None]:
+        order = f"{_ORDERS[sort]} {'DESC' if descending else 'ASC'}, owner"
+        query = f"SELECT owner, counters, summary FROM accounts ORDER BY {order} LIMIT ? OFFSET ?"
+        return [_account(row) for row in self._db.execute(query, (limit, offset))]
+
+    def account(self, account_id: str) -> StoredAccount | None:
+        query = "SELECT owner, counters, summary FROM accounts WHERE owner = ?"
+        return _account(self._db.execute(query, (account_id,)).fetchone())
+
+    def series(self, account_id: str, name: str) -> list[bytes]:
+        query = "SELECT value FROM series WHERE owner = ? AND name = ? ORDER BY id"
+        return [row[0] for row in self._db.execute(query, (account_id, name))]
+
+    def erase(self, first_owner: str, last_owner: str) -> None:
+        with self._transaction() as db:
+            for table in ("slots", "records", "accounts", "series"):
+                db.execute(f"DELETE FROM {table} WHERE owner BETWEEN ? AND ?", (first_owner, last_owner))
+        self._shrink_file()
+
+    def touch(self, fingerprints: set[bytes], keys: set[str]) -> None:
+        now = time.time()
+        with self._transaction() as db:
+            db.executemany("UPDATE slots SET used = ? WHERE fingerprint = ?", [(now, f) for f in fingerprints])
+            db.executemany("UPDATE records SET used = ? WHERE key = ?", [(now, key) for key in keys])
+
+    def expire(self, retention_seconds: float, max_bytes: int) -> int:
+        """Returns how many checkpoints and leases went."""
+        removed = self._remove_unused_since(time.time() - retention_seconds)
+        while self.size() > max_bytes:
+            rows = self._db.execute(f"SELECT count(*) FROM ({_AGES})").fetchone()[0]
+            if not rows:
+                break
+            tenth = self._db.execute(f"{_AGES} ORDER BY used LIMIT 1 OFFSET ?", (rows // 10,)).fetchone()[0]
+            removed += self._remove_unused_since(tenth)
+        self._shrink_file()
+        return removed
+
+    def _remove_unused_since(self, cutoff: float) -> int:
+        gone, times = "(expires IS NULL AND used <= ?) OR expires <= ?", (cutoff, time.time())
+        with self._transaction() as db:
+            db.execute("DELETE FROM series WHERE owner IN (SELECT owner FROM accounts WHERE used <= ?)", (cutoff,))
+            db.execute("DELETE FROM accounts WHERE used <= ?", (cutoff,))
+            db.execute(f"DELETE FROM records WHERE rowid IN (SELECT rowid FROM records WHERE {gone})", times)
+            return db.execute(f"DELETE FROM slots WHERE rowid IN (SELECT rowid FROM slots WHERE {gone})", times).rowcount
+
+    def _shrink_file(self) -> None:
+        self._db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);")
+
+    def size(self) -> int:
+        names = ("page_count", "freelist_count", "page_size")
+        pages, free, page_size = (self._db.execute(f"PRAGMA {name}").fetchone()[0] for name in names)
+        return int((pages - free) * page_size)
+
+
+def _account(row: tuple[str, str, bytes] | None) -> StoredAccount | None:
+    return StoredAccount(row[0], _COUNTERS.decode(row[1]), row[2]) if row else None

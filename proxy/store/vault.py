@@ -1,0 +1,136 @@
+"""The backend behind encryption, a time-out and a write queue. No fault of the store escapes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from proxy import faults
+from proxy.store.backend import Backend, Record, StoreError
+from proxy.store.cipher import Unsealable
+from proxy.store.keyring import Keyring
+
+T = TypeVar("T")
+
+PATIENT_SECONDS = 10.0  # for work that no request waits on
+_FAILURES_BEFORE_DOWN = 3
+_MAX_QUEUED_BYTES = 128 << 20
+_RECORDS_PER_WRITE = 256
+
+
+class Unavailable(Exception):
+    pass
+
+
+class Vault:
+    def __init__(self, backend: Backend, keyring: Keyring, seconds: float) -> None:
+        self.backend = backend
+        self.keyring = keyring
+        self.is_up = False
+        self._seconds = seconds if backend.shared else PATIENT_SECONDS
+        self._failures = 0
+        self._complaint = ""
+        self._queue: dict[str, Record] = {}
+        self._queued_bytes = 0
+
+    async def connect(self) -> None:
+        """Raises StoreError for what waiting cannot cure, such as a wrong secret."""
+        try:
+            async with asyncio.timeout(max(2.0, self._seconds)):
+                await self.backend.connect()
+                await self.keyring.load(self.backend)
+        except StoreError:
+            raise
+        except Exception as error:
+            self.complain(f"cannot connect: {_explain(error)}")
+        else:
+            self.is_up, self._failures, self._complaint = True, 0, ""
+
+    def complain(self, complaint: str) -> None:
+        """Once, however long the cause lasts."""
+        if complaint != self._complaint:
+            self._complaint = complaint
+            faults.survived("store", complaint)
+
+    async def ask(self, operation: Callable[..., Awaitable[T]], *args: Any, patient: bool = False) -> T:
+        """Raises Unavailable, at once while the store is known to be down."""
+        if not self.is_up:
+            raise Unavailable
+        try:
+            async with asyncio.timeout(PATIENT_SECONDS if patient else self._seconds):
+                result = await operation(*args)
+        except Exception as error:
+            faults.survived("store", f"{operation.__name__}: {_explain(error)}")
+            self._failures += 1
+            # A local file that cannot be written can still be read.
+            self.is_up = self.is_up and (not self.backend.shared or self._failures < _FAILURES_BEFORE_DOWN)
+            raise Unavailable from error
+        self._failures = 0
+        return result
+
+    def seal(self, value: Any, name: str) -> bytes:
+        return self.keyring.cipher.seal(msgspec.msgpack.encode(value), name)
+
+    def open(self, sealed: bytes | None, name: str, kind: type[T]) -> T | None:
+        if not sealed:
+            return None
+        try:
+            return msgspec.msgpack.decode(self.keyring.cipher.open(sealed, name), type=kind)
+        except (Unsealable, msgspec.DecodeError) as error:
+            why = error if isinstance(error, Unsealable) else "it is in an unknown format"
+            faults.survived("store", f"a record cannot be read: {why}")
+            return None
+
+    async def read(self, keys: Sequence[str]) -> list[bytes | None]:
+        """Sealed values, queued ones included. Raises Unavailable."""
+        queued = {key: self._queue[key].value for key in keys if key in self._queue}
+        others = [key for key in keys if key not in queued]
+        stored = dict(zip(others, await self.ask(self.backend.read, others), strict=True)) if others else {}
+        return [queued.get(key) or stored.get(key) for key in keys]
+
+    async def get(self, key: str, kind: type[T]) -> T | None:
+        try:
+            return self.open((await self.read([key]))[0], key, kind)
+        except Unavailable:
+            return None
+
+    def write_later(self, record: Record) -> None:
+        self._dequeue(record.key)
+        self._queue[record.key] = record
+        self._queued_bytes += len(record.value) + 300
+        while self._queued_bytes > _MAX_QUEUED_BYTES and len(self._queue) > 1:
+            self._dequeue(next(iter(self._queue)))
+            self.complain("the write queue is full; dropping its oldest records")
+
+    async def write_for_others(self, record: Record) -> None:
+        """In time for another replica to read it. A local store has none, and reads its queue."""
+        if self.backend.shared:
+            try:
+                return await self.ask(self.backend.write, [record])
+            except Unavailable:
+                pass
+        self.write_later(record)
+
+    async def delete(self, key: str) -> None:
+        self._dequeue(key)
+        await self.ask(self.backend.delete, key)
+
+    async def flush(self) -> None:
+        """Raises Unavailable, and then keeps what it could not write."""
+        records = list(self._queue.values())
+        for start in range(0, len(records), _RECORDS_PER_WRITE):
+            batch = [r for r in records[start : start + _RECORDS_PER_WRITE] if self._queue.get(r.key) is r]
+            await self.ask(self.backend.write, batch, patient=True)
+            for record in batch:
+                if self._queue.get(record.key) is record:
+                    self._dequeue(record.key)
+
+    def _dequeue(self, key: str) -> None:
+        if record := self._queue.pop(key, None):
+            self._queued_bytes -= len(record.value) + 300
+
+
+def _explain(error: Exception) -> str:
+    # The database sees no content or credential of a client, so its messages hold none.
+    return f"{type(error).__name__} {str(error)[:200]!r}" if str(error) else type(error).__name__
