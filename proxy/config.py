@@ -77,11 +77,13 @@ class Settings(Section, frozen=True):
     cache_bytes: Count = 128 << 20
     memo_bytes: Count = 64 << 20
 
-    max_body_bytes: Positive = 128 << 20
+    max_body_bytes: Positive = 256 << 20
     max_bytes_in_flight: Positive = 1 << 30
     max_requests: Positive = 4096
     max_side_calls: Positive = 64
     body_seconds: Timeout = 300
+    connect_seconds: Timeout = 10
+    silence_seconds: Timeout = 7200
     hold_seconds: Seconds = 1
     keepalive_seconds: Timeout = 15
     unused_after_seconds: Seconds = 3600
@@ -95,13 +97,17 @@ class Rule:
     match: Match
     policy: Policy
 
-    def applies(self, model: str, upstream: str, tenants: tuple[str, ...], headers: Mapping[str, str]) -> bool:
+    def applies(
+        self, model: str, upstream: str, tenants: tuple[str, ...], headers: Mapping[str, str]
+    ) -> bool:
         match = self.match
         return (
             fnmatchcase(model, match.model)
             and fnmatchcase(upstream, match.upstream)
             and any(fnmatchcase(tenant, match.tenant) for tenant in tenants)
-            and all(name in headers and fnmatchcase(headers[name], value) for name, value in match.headers.items())
+            and all(
+                name in headers and fnmatchcase(headers[name], value) for name, value in match.headers.items()
+            )
         )
 
 
@@ -114,7 +120,9 @@ class Config:
     rules: tuple[Rule, ...] = ()
     files: tuple[Path, ...] = ()  # a change to any of these calls for a reload
 
-    def rule_for(self, model: str, upstream: str, tenants: tuple[str, ...], headers: Mapping[str, str]) -> Rule | None:
+    def rule_for(
+        self, model: str, upstream: str, tenants: tuple[str, ...], headers: Mapping[str, str]
+    ) -> Rule | None:
         """The first that applies. `headers` must ignore case."""
         return next((rule for rule in self.rules if rule.applies(model, upstream, tenants, headers)), None)
 
@@ -131,7 +139,9 @@ def load_config(path: Path | None, flags: Mapping[str, Any], environment: Mappin
     tables = {name: document.pop(name) for name in _TABLES if name in document}
     folder, where = path.parent if path else Path(), f"{path}: " if path else ""
     variables = {name: environment[key] for name in _NAMES if environment.get(key := PREFIX + name.upper())}
-    listed = {name: [v.strip() for v in variables[name].split(",")] for name in _LIST_NAMES if name in variables}
+    listed = {
+        name: [v.strip() for v in variables[name].split(",")] for name in _LIST_NAMES if name in variables
+    }
     given = variables | listed | {name: value for name, value in flags.items() if value is not None}
     _require_known(document, _NAMES | set(_TABLES), where)
     values = _anchored(document, folder) | given
@@ -146,14 +156,23 @@ def load_config(path: Path | None, flags: Mapping[str, Any], environment: Mappin
             _convert({name: value}, Settings if name in _SETTING_NAMES else Policy, origin(name))
     settings = _convert({n: v for n, v in values.items() if n in _SETTING_NAMES}, Settings, where)
     base = {n: v for n, v in values.items() if n not in _SETTING_NAMES | _UPSTREAM_NAMES}
-    default = {"url": values.get("upstream", "https://api.openai.com/v1"), "supports": values.get("supports", {})}
-    upstreams = _upstreams(_convert(default, Upstream, origin("upstream")), tables.get("upstreams", {}), where)
+    default = {
+        "url": values.get("upstream", "https://api.openai.com/v1"),
+        "supports": values.get("supports", {}),
+    }
+    upstreams = _upstreams(
+        _convert(default, Upstream, origin("upstream")), tables.get("upstreams", {}), where
+    )
     rules = _convert(tables.get("rules", []), list[dict[str, Any]], f"{where}rules (write [[rules]]): ")
     policy = _policy(base, where)
-    ordered = tuple(_rule(n, _anchored(rule, folder), base, upstreams, where) for n, rule in enumerate(rules, 1))
+    ordered = tuple(
+        _rule(n, _anchored(rule, folder), base, upstreams, where) for n, rule in enumerate(rules, 1)
+    )
     prompts = {p.compact_prompt_file for p in (policy, *(rule.policy for rule in ordered))} - {""}
     files = (*([path] if path else []), *map(Path, sorted(prompts)))
-    return Config(settings, policy, upstreams, _named(tables.get("models", {}), Model, f"{where}models"), ordered, files)
+    return Config(
+        settings, policy, upstreams, _named(tables.get("models", {}), Model, f"{where}models"), ordered, files
+    )
 
 
 def _read_text(path: Path) -> str:
@@ -177,25 +196,51 @@ def _read_toml(path: Path) -> dict[str, Any]:
 def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A prompt file is named relative to the file that names it."""
     name = values.get("compact_prompt_file")
-    return values | {"compact_prompt_file": str(folder / Path(name).expanduser())} if name and isinstance(name, str) else values
+    return (
+        values | {"compact_prompt_file": str(folder / Path(name).expanduser())}
+        if name and isinstance(name, str)
+        else values
+    )
 
 
 def _require_known(values: Mapping[str, Any], names: frozenset[str], where: str) -> None:
     for name in values.keys() - names:
         close = difflib.get_close_matches(name.lower(), names, 1)
-        raise ConfigError(f"{where}unknown setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
+        raise ConfigError(
+            f"{where}unknown setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else "")
+        )
 
 
 def _convert(values: Any, kind: type[T], where: str) -> T:
     try:
         return msgspec.convert(values, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise ConfigError(where + str(error).replace("`$.", "`")) from None
+        raise ConfigError(where + explain(error, kind)) from None
+
+
+def explain(error: msgspec.ValidationError, kind: Any) -> str:
+    """msgspec's complaint, with what the field allows where that is a choice or a range."""
+    message = str(error).replace("`$.", "`")
+    about = msgspec.inspect.type_info(kind)
+    fields = {field.name: field.type for field in getattr(about, "fields", ())}
+    if "unknown field" in message and " - at " not in message:
+        return f"{message}. Allowed: {', '.join(fields)}."
+    allowed = fields.get(message.rpartition(" - at `")[2].rstrip("`"))
+    allowed = getattr(allowed, "types", (allowed,))[0]
+    if choices := getattr(allowed, "values", None):
+        return f"{message}. Allowed: {', '.join(choices)}."
+    if (least := getattr(allowed, "ge", None)) is not None:
+        most = getattr(allowed, "le", None)
+        return f"{message}. Allowed: a number from {least}" + (f" to {most}." if most else " up.")
+    return message
 
 
 def _named(tables: Any, kind: type[T], where: str) -> dict[str, T]:
     named = _convert(tables, dict[str, Any], f"{where}: ")
-    return {name: _convert(table, kind, f"{where}.{name!r} (quote a name that has dots): ") for name, table in named.items()}
+    return {
+        name: _convert(table, kind, f"{where}.{name!r} (quote a name that has dots): ")
+        for name, table in named.items()
+    }
 
 
 def _policy(values: dict[str, Any], where: str) -> Policy:
@@ -207,7 +252,9 @@ def _policy(values: dict[str, Any], where: str) -> Policy:
     return msgspec.structs.replace(policy, compact_prompt=prompt)
 
 
-def _rule(number: int, values: dict[str, Any], base: dict[str, Any], upstreams: dict[str, Upstream], where: str) -> Rule:
+def _rule(
+    number: int, values: dict[str, Any], base: dict[str, Any], upstreams: dict[str, Upstream], where: str
+) -> Rule:
     name = str(values.pop("name", f"rule {number}"))
     where = f"{where}{name}: "
     match = _convert(values.pop("match", {}), Match, f"{where}match: ")
@@ -219,7 +266,7 @@ def _rule(number: int, values: dict[str, Any], base: dict[str, Any], upstreams: 
 
 
 def _upstreams(default: Upstream, tables: Any, where: str) -> dict[str, Upstream]:
-    upstreams = {}
+    upstreams: dict[str, Upstream] = {}
     for name, upstream in _named(tables, Upstream, f"{where}upstreams").items():
         prefix = "/" + (upstream.prefix or name).strip("/")
         taken = name == DEFAULT_UPSTREAM or prefix in ("/v1", *(other.prefix for other in upstreams.values()))
@@ -229,7 +276,9 @@ def _upstreams(default: Upstream, tables: Any, where: str) -> dict[str, Upstream
     upstreams[DEFAULT_UPSTREAM] = default
     for name, upstream in upstreams.items():
         if not _is_http(upstream.url):
-            raise ConfigError(f"The URL of upstream {name!r} must be http(s)://HOST[/PATH], with no password in it.")
+            raise ConfigError(
+                f"The URL of upstream {name!r} must be http(s)://HOST[/PATH], with no password in it."
+            )
     return upstreams
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 log = logging.getLogger("proxy")
 listeners: list[Callable[[str], None]] = []
 
-CAUSES = ("store", "tokenizer", "summarizer", "hook", "planning", "observing", "model_list", "config")
+CAUSES = ("store", "tokenizer", "summarizer", "hook", "planning", "observing", "request", "config")
 
 
 def survived(cause: str, detail: str | BaseException) -> None:

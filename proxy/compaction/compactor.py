@@ -41,7 +41,11 @@ class Compactor:
         """Returns the stored checkpoint. `rebuild` reads the scene from the client's whole history."""
         turn, cause, report = job.turn, job.cause, job.report
         if cause.notice:
-            text = turn.policy.reset_reminder if cause.notice == "reminder" else turn.policy.reset_fallback_prompt
+            text = (
+                turn.policy.reset_reminder
+                if cause.notice == "reminder"
+                else turn.policy.reset_fallback_prompt
+            )
             if not job.scene.progress or not await turn.provider.accepts_credential(turn.model):
                 return None
             noted = await asyncio.to_thread(free.with_notice, job.scene, text)
@@ -123,7 +127,9 @@ class Compactor:
             job.report.error = str(error) if isinstance(error, Failed) else faults.describe(error)
             faults.survived("summarizer" if isinstance(error, Failed) else "planning", job.report.error)
             self._end(job, "failed")
-            job.was_denied = isinstance(error, Failed) and error.error is not None and error.error.status == 401
+            job.was_denied = (
+                isinstance(error, Failed) and error.error is not None and error.error.status == 401
+            )
             self._breaker.failed(job.turn)
             job.report = first_report(job.turn, job.cause, job.scene)
             return None
@@ -206,11 +212,15 @@ def _is_worthwhile(job: Job) -> bool:
         return bool(scene.past)
     # Judged before paying, with a handoff of half its budget.
     handoff = budgets.summary // 2
-    draft = compose("summary", scene, replace(budgets, target=budgets.target - handoff), [], summary.wishes_of(job))
+    draft = compose(
+        "summary", scene, replace(budgets, target=budgets.target - handoff), [], summary.wishes_of(job)
+    )
     return scene.size - draft.size - handoff >= budgets.least_gain
 
 
 def _free_draft(job: Job) -> Draft:
     if job.turn.policy.strategy == "reset":
         return free.reset(job.scene, job.budgets)
-    return free.mask(job.scene, job.budgets, job.turn.policy, must_shrink=_must_shrink(job) or _is_over_cap(job))
+    return free.mask(
+        job.scene, job.budgets, job.turn.policy, must_shrink=_must_shrink(job) or _is_over_cap(job)
+    )

@@ -97,7 +97,9 @@ class Engine:
         """Match, and compact if the request calls for it or `demand` does. Raises Refusal."""
         plan = await self.match(turn)
         stalled, compacted, rounds = 0.0, False, 0
-        while rounds < _MAX_ROUNDS and turn.scope.family and (cause := demand or await self._cause(turn, plan)):
+        while (
+            rounds < _MAX_ROUNDS and turn.scope.family and (cause := demand or await self._cause(turn, plan))
+        ):
             before, began = plan.position.checkpoint_id, time.monotonic()
             try:
                 waited, settled = await self._act(turn, plan, cause)
@@ -130,7 +132,9 @@ class Engine:
         self.windows.refused(turn, turn.model, overflow, None if estimate.unmeasured else estimate.tokens)
         window = await self.windows.of(turn, turn.model)
         # Whatever we counted, the request was larger than the window.
-        return Cause(triggers.OVERFLOW, refused_tokens=overflow.tokens or max(estimate.tokens, window.tokens + 1))
+        return Cause(
+            triggers.OVERFLOW, refused_tokens=overflow.tokens or max(estimate.tokens, window.tokens + 1)
+        )
 
     def prepare(self, turn: Turn, plan: Plan) -> None:
         """Begin the next checkpoint in the background, unless that is under way or done."""
@@ -150,7 +154,12 @@ class Engine:
         """Take one step towards a checkpoint. Returns whether the client waited, and whether to stop."""
         position = plan.position
         prepared = position.prepared
-        if prepared and cause.is_about_size and not cause.notice and is_compatible(prepared.comp_hash, turn.comp_hash):
+        if (
+            prepared
+            and cause.is_about_size
+            and not cause.notice
+            and is_compatible(prepared.comp_hash, turn.comp_hash)
+        ):
             activation = self.jobs.tasks.start(self._activate(turn, prepared, position.checkpoint))
             if refusal := await asyncio.shield(activation):
                 raise refusal
@@ -158,7 +167,9 @@ class Engine:
 
         can_pass = cause.reason == triggers.CONTEXT_LIMIT and plan.tokens < plan.limits.hard_cap
         running, leases = self.jobs.along(turn, position.covered), position.found.leases
-        preparing = running.ahead if running else leases and all(holder.startswith(AHEAD) for holder in leases)
+        preparing = (
+            running.ahead if running else leases and all(holder.startswith(AHEAD) for holder in leases)
+        )
         if preparing and can_pass:
             return False, True
         if not running and leases:

@@ -10,8 +10,8 @@ from proxy.compaction.measure import Position
 from proxy.compaction.ports import Turn
 from proxy.compaction.records import FORMAT, Checkpoint, Report
 from proxy.compaction.scene import Scene
-from proxy.compaction.triggers import Cause
 from proxy.compaction.side_calls import Job
+from proxy.compaction.triggers import Cause
 from proxy.history.item import Item, run_of, total
 from proxy.responses.items import Kind
 
@@ -43,6 +43,7 @@ def checkpoint_from(job: Job, draft: Draft, position: Position) -> Checkpoint:
 
     report.strategy = draft.strategy
     report.tokens_after = round((scene.fixed + draft.size) * scene.scale)
+    report.context_window = job.limits.window
     report.summary_tokens = draft.summary_tokens
     report.images_retained = sum(item.images for item in draft.items)
     report.kept = dict(kept := _census(draft.items + draft.fresh))

@@ -34,7 +34,10 @@ def masked_past(scene: Scene, recent_tokens: int, recent_items: int) -> list[Ite
     past = scene.past
     recent = scene.unseen_step
     recent_tokens -= total(past[recent:])
-    while recent > max(0, len(past) - recent_items) and (recent_tokens := recent_tokens - past[recent - 1].tokens) >= 0:
+    while (
+        recent > max(0, len(past) - recent_items)
+        and (recent_tokens := recent_tokens - past[recent - 1].tokens) >= 0
+    ):
         recent -= 1
     inputs = [item for item in past if item.kind is Kind.USER]
     live_task = None if scene.has_new_input or not inputs else inputs[-1]

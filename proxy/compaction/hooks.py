@@ -28,18 +28,27 @@ class Hooks:
             async with asyncio.timeout(hook.seconds):
                 data = wire.dumps(event)
                 answer = await (self._post(hook.url, data) if hook.url else _run(hook.command, data))
-            decision = wire.as_object(wire.loads(answer)).get("decision", "continue") if answer.strip() else "continue"
+            decision = (
+                wire.as_object(wire.loads(answer)).get("decision", "continue")
+                if answer.strip()
+                else "continue"
+            )
             if decision not in _DECISIONS:
                 raise BrokenHook("its decision was not continue, skip or stop")
             return str(decision)
         except Exception as error:
-            faults.survived("hook", f"{event['event']}: {error if isinstance(error, BrokenHook) else type(error).__name__}")
+            faults.survived(
+                "hook",
+                f"{event['event']}: {error if isinstance(error, BrokenHook) else type(error).__name__}",
+            )
             return "continue"
 
 
 async def _run(command: tuple[str, ...], data: bytes) -> bytes:
     pipe = asyncio.subprocess.PIPE
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("COMPACTION_PROXY_")}
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith("COMPACTION_PROXY_")
+    }
     process = await asyncio.create_subprocess_exec(
         *command, stdin=pipe, stdout=pipe, env=environment, start_new_session=True
     )

@@ -38,7 +38,9 @@ class Contended(Refusal):
 
 
 class Jobs:
-    def __init__(self, store: CheckpointStore, books: Books, lease_seconds: float, patience_seconds: float) -> None:
+    def __init__(
+        self, store: CheckpointStore, books: Books, lease_seconds: float, patience_seconds: float
+    ) -> None:
         self.tasks = Tasks("planning")
         self._store = store
         self._books = books
@@ -53,7 +55,12 @@ class Jobs:
         return next((job for job in ours if turn.history.count_at(job.fingerprint) >= max(1, covered)), None)
 
     def start(
-        self, turn: Turn, fingerprint: bytes, base_id: str, ahead: bool, work: Callable[[], Awaitable[Outcome]]
+        self,
+        turn: Turn,
+        fingerprint: bytes,
+        base_id: str,
+        ahead: bool,
+        work: Callable[[], Awaitable[Outcome]],
     ) -> Running:
         task = self.tasks.start(self._leased(turn, fingerprint, base_id, ahead, work))
         running = Running(turn.scope.family, fingerprint, ahead, task)
@@ -73,7 +80,12 @@ class Jobs:
                 self._books.never_used(team, report)
 
     async def _leased(
-        self, turn: Turn, fingerprint: bytes, base_id: str, ahead: bool, work: Callable[[], Awaitable[Outcome]]
+        self,
+        turn: Turn,
+        fingerprint: bytes,
+        base_id: str,
+        ahead: bool,
+        work: Callable[[], Awaitable[Outcome]],
     ) -> Outcome:
         scope, holder = turn.scope, (AHEAD if ahead else "") + new_id()
         if not await self._store.lease(scope, fingerprint, holder, self._lease_seconds):

@@ -1,6 +1,7 @@
 """Putting a replacement history in order, and making sure that it fits."""
 
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 from proxy.compaction import shrink
@@ -62,11 +63,11 @@ def _arrange(scene: Scene, kept: Kept, handoff: list[Item], wishes: Wishes) -> l
 
 def _merged_updates(state: list[Item]) -> list[Item]:
     updates = [item for item in state if item.type == "configuration_update"]
-    if len(updates) < 2:
+    values = [update.value() for update in updates]
+    # Changes of tools are steps that refer to one another, so several are replayed and not merged.
+    if len(updates) < 2 or sum(bool(value.get("tools")) for value in values) > 1:
         return state
-    merged: Json = {}
-    for update in updates:
-        merged = _merge(merged, update.value())
+    merged: Json = reduce(_merge, values)
     merged.pop("id", None)
     return [item for item in state if item not in updates] + [Item.of(merged)]
 
@@ -75,7 +76,9 @@ def _merge(old: Any, new: Any) -> Any:
     if not isinstance(old, dict) or not isinstance(new, dict):
         return old if new is None else new
     # A format is one choice, not a set of options.
-    return old | {name: inner if name == "format" else _merge(old.get(name), inner) for name, inner in new.items()}
+    return old | {
+        name: inner if name == "format" else _merge(old.get(name), inner) for name, inner in new.items()
+    }
 
 
 def fitted(draft: Draft, budgets: Budgets) -> Draft:

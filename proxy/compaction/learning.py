@@ -1,7 +1,7 @@
 """What an accepted request teaches: the branch's size, the model's window, and when to prepare."""
 
 import asyncio
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from proxy.compaction.engine import Engine, Plan
 from proxy.compaction.ports import Turn
@@ -16,13 +16,10 @@ from proxy.responses.wire import Json, as_text
 _SMALLEST_TRUNCATING_WINDOW = 1500
 
 
-@dataclass(slots=True, frozen=True)
-class Lesson:
-    usage: Usage
-    mark: Mark
-
-
-async def learn(engine: Engine, turn: Turn, plan: Plan, reply: Reply, *, recorded_as: str, may_prepare: bool) -> Lesson:
+async def learn(
+    engine: Engine, turn: Turn, plan: Plan, reply: Reply, *, recorded_as: str, may_prepare: bool
+) -> Usage:
+    """Returns the usage to book: as reported, or else estimated."""
     history, position = turn.history, plan.position
     usage = reply.usage or await _estimated_usage(engine, turn, plan, reply)
     tokens, estimated = usage.input, usage.estimated
@@ -57,8 +54,10 @@ async def learn(engine: Engine, turn: Turn, plan: Plan, reply: Reply, *, recorde
         _note_output_sizes(engine, turn, reply.output, usage)
     # With no call to answer the turn has ended, and there may be no next one.
     if may_prepare and tokens + usage.output >= plan.limits.early and Kind.CALL in kinds:
-        engine.prepare(turn, replace(plan, position=replace(position, mark=mark, marked=len(history)), estimate=None))
-    return Lesson(usage, mark)
+        engine.prepare(
+            turn, replace(plan, position=replace(position, mark=mark, marked=len(history)), estimate=None)
+        )
+    return usage
 
 
 async def _estimated_usage(engine: Engine, turn: Turn, plan: Plan, reply: Reply) -> Usage:
@@ -71,7 +70,10 @@ async def _size_if_truncated(engine: Engine, turn: Turn, plan: Plan, usage: Usag
     mark, history = plan.position.mark, turn.history
     if not mark or plan.window.source in ("configured", "listed") or len(history) <= mark.count:
         return 0
-    if not _SMALLEST_TRUNCATING_WINDOW <= usage.input <= mark.tokens or history.body.text("truncation") == "auto":
+    if (
+        not _SMALLEST_TRUNCATING_WINDOW <= usage.input <= mark.tokens
+        or history.body.text("truncation") == "auto"
+    ):
         return 0
     kinds = history.outline.kinds
     if Kind.COMPACTION in kinds or (plan.checkpoint and plan.checkpoint.has_ciphertext):
@@ -85,9 +87,13 @@ def _note_output_sizes(engine: Engine, turn: Turn, output: list[Json], usage: Us
     """Share the reported output among its items: reasoning evenly, the rest by length."""
     thoughts = [item for item in output if item.get("type") == "reasoning"]
     others = [item for item in output if item.get("type") != "reasoning"]
-    lengths = [1 + len(text_of(item) or as_text(item.get("arguments") or item.get("input"))) for item in others]
+    lengths = [
+        1 + len(text_of(item) or as_text(item.get("arguments") or item.get("input"))) for item in others
+    ]
     spoken = max(0, usage.output - usage.reasoning)
-    sizes = [usage.reasoning // len(thoughts) for _ in thoughts] + [spoken * n // sum(lengths) for n in lengths]
+    sizes = [usage.reasoning // len(thoughts) for _ in thoughts] + [
+        spoken * n // sum(lengths) for n in lengths
+    ]
     for item, size in zip(thoughts + others, sizes, strict=True):
         if item_id := as_text(item.get("id"))[:128]:
             engine.output_sizes[turn.scope.tenant, item_id] = size

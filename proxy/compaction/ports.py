@@ -20,6 +20,10 @@ class Provider(Protocol):
     @property
     def url(self) -> str: ...
 
+    @property
+    def is_trusted(self) -> bool:
+        """Whether the provider is known to accept the credential."""
+
     def configured_support(self, feature: Feature) -> bool | None: ...
 
     async def call(self, route: str, body: bytes, metadata: Json, seconds: float) -> Reply:

@@ -40,7 +40,9 @@ def summary_request(override: str, max_tokens: int) -> str:
 
 def handoff(summary: str, ledger: str) -> str:
     heading = "" if HEADING in summary else HEADING
-    return "\n".join(filter(None, (SUMMARY_MARKER, _HANDOFF_INTRODUCTION, heading, summary, ledger, _HANDOFF_END)))
+    return "\n".join(
+        filter(None, (SUMMARY_MARKER, _HANDOFF_INTRODUCTION, heading, summary, ledger, _HANDOFF_END))
+    )
 
 
 def notice(text: str) -> str:

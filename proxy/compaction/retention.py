@@ -92,7 +92,9 @@ def _answers(fresh: list[Item], call: Item) -> bool:
 def _suits_remote(item: Item) -> bool:
     if item.type != "agent_message":
         return True
-    return item.tokens <= _MAX_AGENT_MESSAGE_TOKENS and not text_of(item.value()).startswith(_FINAL_AGENT_MESSAGE)
+    return item.tokens <= _MAX_AGENT_MESSAGE_TOKENS and not text_of(item.value()).startswith(
+        _FINAL_AGENT_MESSAGE
+    )
 
 
 def _later_context(past: list[Item]) -> tuple[set[int], list[int]]:

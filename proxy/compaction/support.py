@@ -11,7 +11,11 @@ class Support:
 
     async def of(self, provider: Provider, model: str, feature: Feature) -> bool | None:
         configured = provider.configured_support(feature)
-        return configured if configured is not None else await self._store.recall(_name(provider, model, feature))
+        return (
+            configured
+            if configured is not None
+            else await self._store.recall(_name(provider, model, feature))
+        )
 
     def learn(self, provider: Provider, model: str, feature: Feature, supported: bool) -> None:
         """Call a feature unsupported only once the same request has worked without it.

@@ -49,7 +49,9 @@ def previous_model(position: Position) -> tuple[str, str]:
     return "", ""
 
 
-def find_cause(turn: Turn, position: Position, limits: Limits, tokens: int, previous_window: int) -> Cause | None:
+def find_cause(
+    turn: Turn, position: Position, limits: Limits, tokens: int, previous_window: int
+) -> Cause | None:
     model, comp_hash = previous_model(position)
     other_model = model if model != turn.model else ""
     if not is_compatible(comp_hash, turn.comp_hash):

@@ -76,5 +76,7 @@ class Windows:
             return Window(catalogued, "catalog")
         if model not in self._warned:
             self._warned[model] = True
-            log.warning("no window is known for %r; assuming %d (set --context-window)", model, ASSUMED_WINDOW)
+            log.warning(
+                "no window is known for %r; assuming %d (set --context-window)", model, ASSUMED_WINDOW
+            )
         return Window(ASSUMED_WINDOW, "assumed")

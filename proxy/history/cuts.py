@@ -74,7 +74,8 @@ def _awaiting_results(items: list[Item], pairs: list[tuple[int, int]]) -> list[i
     return [
         index
         for index in unanswered(items, pairs)
-        if not items[index].is_async and index >= (last_input if items[index].type == "program" else last_response)
+        if not items[index].is_async
+        and index >= (last_input if items[index].type == "program" else last_response)
     ]
 
 

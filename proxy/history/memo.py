@@ -53,7 +53,9 @@ class Memo:
         known, hasher = await offload(len(data) > _INLINE_HASH_BYTES, _verify, data, candidates)
         new_bytes = len(data) - (known.length if known else 0)
         history = await offload(new_bytes > _INLINE_PARSE_BYTES, self._parse, data, tenant_key, known, hasher)
-        if history.body.ends and (offset := _round_down(history.body.ends[-1])):
+        # A chained request holds only a delta, which no later body extends.
+        is_whole = history.body.ends and not history.body.text("previous_response_id")
+        if is_whole and (offset := _round_down(history.body.ends[-1])):
             if known:
                 self._forget(known)
             landmark = _landmark(data, offset, tenant_key, hint)

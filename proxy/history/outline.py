@@ -43,7 +43,9 @@ class Outline:
             if item.get("type") != "reasoning":
                 state = fingerprint.extend(self.key, state, value)
             prints += state
-        return Outline(self.key, self.kinds + kinds, self.prints + prints, leading, leading_digest, last_opaque)
+        return Outline(
+            self.key, self.kinds + kinds, self.prints + prints, leading, leading_digest, last_opaque
+        )
 
 
 def _is_opaque(item: Json) -> bool:

@@ -53,7 +53,9 @@ def load_tokenizer() -> tiktoken.Encoding:
 def count_text(text: str) -> int:
     try:
         encode = load_tokenizer().encode_ordinary
-        return sum(len(encode(text[at : at + _SLICE_CHARACTERS])) for at in range(0, len(text), _SLICE_CHARACTERS))
+        return sum(
+            len(encode(text[at : at + _SLICE_CHARACTERS])) for at in range(0, len(text), _SLICE_CHARACTERS)
+        )
     except Exception as error:
         faults.survived("tokenizer", error)
         return len(text.encode()) // 3

@@ -5,7 +5,7 @@ import uuid
 from dataclasses import dataclass, field
 
 from proxy.responses.reply import OPENING_EVENTS, Usage
-from proxy.responses.wire import Json, as_list, as_text
+from proxy.responses.wire import Json, as_list, as_text, load_object
 
 
 def new_id(prefix: str) -> str:
@@ -43,8 +43,10 @@ def as_compaction(response: Json) -> Json:
 
 
 def events_of(response: Json) -> list[Json]:
-    opening = response | {"status": "in_progress", "output": [], "usage": None}
-    events: list[Json] = [{"type": f"response.{name}", "response": opening} for name in ("created", "in_progress")]
+    opening: Json = response | {"status": "in_progress", "output": [], "usage": None}
+    events: list[Json] = [
+        {"type": f"response.{name}", "response": opening} for name in ("created", "in_progress")
+    ]
     for index, item in enumerate(response["output"]):
         events += _item_events(item, index)
     events.append({"type": "response.completed", "response": response})
@@ -73,7 +75,12 @@ class Amendment:
             response["output"] = [self.item, *as_list(response.get("output"))]
         return response
 
-    def events(self, event: Json) -> list[Json]:
+    def applied_to(self, data: bytes) -> list[Json]:
+        """The events to send in place of this one, or none if it goes as it is."""
+        event = load_object(data) if self.item or b'"response"' in data else None
+        return self._events(event) if event else []
+
+    def _events(self, event: Json) -> list[Json]:
         if isinstance(event.get("response"), dict):
             self.response(event["response"])
         name = as_text(event.get("type"))

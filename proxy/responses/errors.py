@@ -15,7 +15,8 @@ _OVERFLOW = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _STATED_WINDOW = re.compile(
-    r"(?:maximum context length is|max_model_len(?: of)?|model maximum|context size|context length of(?: only)?)"
+    r"(?:maximum context length is|max_model_len(?: of)?|model maximum|context size"
+    r"|context length of(?: only)?)"
     r"[ (]+(\d[\d,]{2,10})",
     re.IGNORECASE,
 )

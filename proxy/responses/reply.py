@@ -118,8 +118,9 @@ class Reply:
         self.id = as_text(response.id) or self.id
         self.state = state
         self.usage = _read_usage(response.usage)
-        # Streamed items come first: some backends leave the final `output` empty.
-        self.output = self.output or [item for item in as_list(response.output) if isinstance(item, dict)]
+        final = [item for item in as_list(response.output) if isinstance(item, dict)]
+        # Some backends leave the final `output` empty, and a resumed stream lacks the first items.
+        self.output = self.output if len(self.output) >= len(final) else final
         self.withheld = [as_text(as_object(t).get("reason")) for t in as_list(response.input_transformations)]
         if response.error or state == "failed":
             self.error = self.error or read_error(200, {"error": response.error})

@@ -44,6 +44,7 @@ class Event(Struct, frozen=True):
     report: Report
     family: bytes = b""
     fingerprint: bytes = b""
+    installed_at: float = 0
 
 
 @dataclass(slots=True, frozen=True)
@@ -103,7 +104,9 @@ class Accounts:
 
     async def page(self, sort: str, descending: bool, offset: int, limit: int) -> list[Account | None]:
         """None holds the place of an entry that is no readable conversation."""
-        stored = await self._vault.ask(self._vault.backend.accounts, sort, descending, offset, limit, patient=True)
+        stored = await self._vault.ask(
+            self._vault.backend.accounts, sort, descending, offset, limit, patient=True
+        )
         return [self._opened(account) if account and account.id != TOTALS else None for account in stored]
 
     async def get(self, account_id: str) -> Account | None:
@@ -116,11 +119,15 @@ class Accounts:
         return await self.get(account_id) if account_id else None
 
     async def points(self, account_id: str) -> list[Point]:
-        runs = [self._vault.open(run, account_id, list[Point]) for run in await self._series(account_id, "points")]
+        runs = [
+            self._vault.open(run, account_id, list[Point]) for run in await self._series(account_id, "points")
+        ]
         return sorted((point for run in runs for point in run or ()), key=lambda point: point.time)
 
     async def events(self, account_id: str) -> list[Event]:
-        events = [self._vault.open(event, account_id, Event) for event in await self._series(account_id, "events")]
+        events = [
+            self._vault.open(event, account_id, Event) for event in await self._series(account_id, "events")
+        ]
         return [event for event in events if event]
 
     async def _series(self, account_id: str, name: str) -> list[bytes]:
@@ -141,7 +148,9 @@ class Accounts:
                 "events": [seal(event, account_id) for event in change.events],
             }
             time = summary.latest.time if summary.latest else 0
-            batch.append(AccountChange(account_id, dict(change.counters), seal(summary, account_id), time, series))
+            batch.append(
+                AccountChange(account_id, dict(change.counters), seal(summary, account_id), time, series)
+            )
             for name, amount in change.counters.items():
                 totals[name] += amount
             key = self._label_key(summary.label)

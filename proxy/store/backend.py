@@ -81,7 +81,9 @@ class Backend(Protocol):
     async def add(self, changes: Sequence[AccountChange], writer: str, batch: int) -> None:
         """Atomic for each account. Repeating a writer's batch adds nothing."""
 
-    async def accounts(self, sort: str, descending: bool, offset: int, limit: int) -> list[StoredAccount | None]:
+    async def accounts(
+        self, sort: str, descending: bool, offset: int, limit: int
+    ) -> list[StoredAccount | None]:
         """None stands for one that has just expired."""
 
     async def account(self, account_id: str) -> StoredAccount | None: ...

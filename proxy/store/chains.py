@@ -28,6 +28,8 @@ class Link(Struct, frozen=True, kw_only=True):
     output: bytes = b""
     checkpoint_id: str = ""  # the one that the provider's copy of the chain was sent under
     is_upstream: bool = True  # False if the proxy wrote the response
+    shown_previous_id: str = ""  # what the client sent, if the provider's chain starts anew here
+    unbooked: bytes = b""  # for a background response whose output is still to come: where to book it
 
     @property
     def memory(self) -> int:
@@ -59,14 +61,16 @@ class Chains:
     def cached(self, tenant: str, response_id: str) -> Link | None:
         return self._cache.get(_key(tenant, response_id))
 
-    async def resolve(self, tenant: str, response_id: str, local: LRUCache[str, Link] | None = None) -> Chain | None:
-        head = (local.get(response_id) if local else None) or await self._head(tenant, response_id)
+    async def resolve(
+        self, tenant: str, response_id: str, local: LRUCache[str, Link] | None = None
+    ) -> Chain | None:
+        head = (local.get(response_id) if local else None) or await self.get(tenant, response_id)
         if not head:
             return None
         runs: list[bytes] = []
         fetched: dict[str, Link] = {}
         leading, with_output, link, seen = None, True, head, set()
-        while link.has_content and link.id not in seen:
+        while link.has_content and link.id not in seen and not (link.unbooked and with_output):
             seen.add(link.id)
             runs += (link.output if with_output else b"", link.input)
             leading, with_output = link.leading if leading is None else leading, not link.extends_input
@@ -95,7 +99,7 @@ class Chains:
     def forget(self) -> None:
         self._cache.clear()
 
-    async def _head(self, tenant: str, response_id: str) -> Link | None:
+    async def get(self, tenant: str, response_id: str) -> Link | None:
         cached = self.cached(tenant, response_id)
         if cached and not self._vault.backend.shared:
             return cached

@@ -126,10 +126,16 @@ class Checkpoints:
         for entry in [e for e in self._entries.values() if e.scope.conversation.startswith(owner_prefix)]:
             self._drop(entry)
 
-    async def _put(self, scope: Scope, name: str, checkpoint: Checkpoint, patient: bool = False) -> Checkpoint:
+    async def _put(
+        self, scope: Scope, name: str, checkpoint: Checkpoint, patient: bool = False
+    ) -> Checkpoint:
         vault, fingerprint = self._vault, checkpoint.fingerprint
         heavy = len(checkpoint.replacement) > _INLINE_BYTES
-        slot = Slot(fingerprint, name, await offload(heavy, vault.seal, checkpoint, _slot_key(scope, fingerprint, name)))
+        slot = Slot(
+            fingerprint,
+            name,
+            await offload(heavy, vault.seal, checkpoint, _slot_key(scope, fingerprint, name)),
+        )
         replacing = _prepared_slot(checkpoint) if name.startswith(ACTIVE) else ""
         winner = await vault.ask(vault.backend.put_first, scope, slot, replacing, patient=patient)
         if winner != slot.value and (theirs := await self._open(scope, slot._replace(value=winner))):
@@ -139,7 +145,9 @@ class Checkpoints:
 
     async def _open(self, scope: Scope, slot: Slot) -> Checkpoint | None:
         key = _slot_key(scope, slot.fingerprint, slot.name)
-        checkpoint = await offload(len(slot.value) > _INLINE_BYTES, self._vault.open, slot.value, key, Checkpoint)
+        checkpoint: Checkpoint | None = await offload(
+            len(slot.value) > _INLINE_BYTES, self._vault.open, slot.value, key, Checkpoint
+        )
         if not checkpoint or checkpoint.format != FORMAT:
             return None
         self._hold(scope, slot.name, checkpoint, saved=True)

@@ -4,6 +4,7 @@ Each secret that has sealed data has a *ring* in the store, sealed under itself:
 (for tenant ids and fingerprints), which never changes, and the data keys of the secrets before it.
 """
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Sequence
@@ -64,8 +65,6 @@ def local_secret(path: Path) -> str:
             draft.write(os.urandom(32).hex() + "\n")
             draft.flush()
             os.fsync(draft.fileno())
-            try:
+            with contextlib.suppress(FileExistsError):
                 os.link(draft.name, path)
-            except FileExistsError:
-                pass
     return path.read_text("utf-8-sig")

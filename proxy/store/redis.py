@@ -63,7 +63,9 @@ class RedisBackend:
         # One retry, at once, replaces a connection that the server has closed. The caller sets the time-out.
         options: dict[str, Any] = {"retry": Retry(NoBackoff(), 1), "socket_connect_timeout": 2, "protocol": 2}
         try:
-            client = Redis.from_pool(BlockingConnectionPool.from_url(self._url, max_connections=64, **options))
+            client = Redis.from_pool(
+                BlockingConnectionPool.from_url(self._url, max_connections=64, **options)
+            )
         except ValueError as error:
             raise StoreError("The store's URL is not a valid redis:// or rediss:// URL.") from error
         keep = False
@@ -85,15 +87,21 @@ class RedisBackend:
         keys = [_slots(scope), _PREFIX + (key or scoped_key(scope, "none"))]
         names = b"".join(fingerprint + name.encode() + b";" for fingerprint, name in known)
         record, *flat = await self._scripts["find"](keys, [prints, names, self._retention_ms])
-        return [Slot(flat[i], flat[i + 1].decode(), flat[i + 2]) for i in range(0, len(flat), 3)], record or None
+        return [
+            Slot(flat[i], flat[i + 1].decode(), flat[i + 2]) for i in range(0, len(flat), 3)
+        ], record or None
 
     async def put_first(self, scope: Scope, slot: Slot, replacing: str) -> bytes:
         key = _slots(scope) + slot.fingerprint
         await self._own(scope.conversation, [key])
-        return bytes(await self._scripts["put_first"]([key], [slot.name, slot.value, replacing, self._retention_ms]))
+        return bytes(
+            await self._scripts["put_first"]([key], [slot.name, slot.value, replacing, self._retention_ms])
+        )
 
     async def lease(self, scope: Scope, fingerprint: bytes, holder: str, seconds: float) -> bool:
-        return bool(await self._scripts["lease"]([_slots(scope) + fingerprint], [holder, int(seconds * 1000)]))
+        return bool(
+            await self._scripts["lease"]([_slots(scope) + fingerprint], [holder, int(seconds * 1000)])
+        )
 
     async def read(self, keys: Sequence[str]) -> list[bytes | None]:
         return await _together(self._scripts["read"]([_PREFIX + key], [self._retention_ms]) for key in keys)
@@ -114,7 +122,9 @@ class RedisBackend:
         await self._queue_ownership(self._client.pipeline(transaction=False), owner, keys).execute()
 
     def _queue_ownership(self, pipeline: Any, owner: str, keys: Sequence[str | bytes]) -> Any:
-        return pipeline.sadd(_account(owner, "owns"), *keys).pexpire(_account(owner, "owns"), self._retention_ms)
+        return pipeline.sadd(_account(owner, "owns"), *keys).pexpire(
+            _account(owner, "owns"), self._retention_ms
+        )
 
     async def create(self, key: str, value: bytes) -> bytes:
         await self._client.set(_PREFIX + key, value, nx=True)
@@ -130,24 +140,32 @@ class RedisBackend:
         totals = await _together(self._add(change, writer, batch) for change in changes)
         pipeline = self._client.pipeline(transaction=False)
         for column, sort in enumerate(SORTS):
-            scores = {c.id: float([time.time(), *row][column] or 0) for c, row in zip(changes, totals, strict=True)}
+            scores = {
+                c.id: float([time.time(), *row][column] or 0) for c, row in zip(changes, totals, strict=True)
+            }
             pipeline.zadd(_index(sort), scores)
         await pipeline.execute()
 
     async def _add(self, change: AccountChange, writer: str, batch: int) -> Any:
         keys = [_account(change.id, part) for part in ("totals", "points", "events", "owns", f"by:{writer}")]
         points, events = change.series.get("points", []), change.series.get("events", [])
-        counters = msgspec.json.encode({name: repr(amount) for name, amount in change.counters.items() if amount})
+        counters = msgspec.json.encode(
+            {name: repr(amount) for name, amount in change.counters.items() if amount}
+        )
         head = [batch, self._retention_ms, MAX_SERIES_ENTRIES, change.summary, change.summary_time, counters]
         return await self._scripts["add"](keys, [*head, len(points), *points, *events])
 
-    async def accounts(self, sort: str, descending: bool, offset: int, limit: int) -> list[StoredAccount | None]:
+    async def accounts(
+        self, sort: str, descending: bool, offset: int, limit: int
+    ) -> list[StoredAccount | None]:
         names = await self._client.zrange(_index(sort), offset, offset + limit - 1, desc=descending)
         return await _together(self.account(name.decode()) for name in names)
 
     async def account(self, account_id: str) -> StoredAccount | None:
         fields = await self._client.hgetall(_account(account_id, "totals"))
-        counters = {name.decode(): float(value) for name, value in fields.items() if not name.startswith(b"_")}
+        counters = {
+            name.decode(): float(value) for name, value in fields.items() if not name.startswith(b"_")
+        }
         return StoredAccount(account_id, counters, fields[b"_summary"]) if fields else None
 
     async def series(self, account_id: str, name: str) -> list[bytes]:

@@ -15,7 +15,8 @@ while last > 0 do
     for i, key in ipairs(keys) do
       local active, fingerprint = false, key:sub(-16)
       for _, name in ipairs(key ~= keys[i - 1] and redis.call('HKEYS', key) or {}) do
-        local value = ARGV[2]:find(fingerprint .. name .. ';', 1, true) and '' or redis.call('HGET', key, name)
+        local value = ARGV[2]:find(fingerprint .. name .. ';', 1, true) and ''
+          or redis.call('HGET', key, name)
         if name == 'lease' then
           local ends, holder = value:match('(%d+) (.*)')
           value = tonumber(ends) > now and holder

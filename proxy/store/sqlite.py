@@ -136,7 +136,9 @@ class SqliteBackend:
     async def add(self, changes: Sequence[AccountChange], writer: str, batch: int) -> None:
         await self._run(Tables.add, changes, writer, batch)
 
-    async def accounts(self, sort: str, descending: bool, offset: int, limit: int) -> list[StoredAccount | None]:
+    async def accounts(
+        self, sort: str, descending: bool, offset: int, limit: int
+    ) -> list[StoredAccount | None]:
         return await self._run(Tables.accounts, sort, descending, offset, limit)
 
     async def account(self, account_id: str) -> StoredAccount | None:

@@ -24,7 +24,8 @@ from proxy.store.backend import (
 # A row with `expires` goes at that time. Any other goes once `used` is older than the retention period.
 _SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS slots (
-    fingerprint BLOB, name TEXT, value BLOB, owner TEXT, used REAL, expires REAL, PRIMARY KEY (fingerprint, name));
+    fingerprint BLOB, name TEXT, value BLOB, owner TEXT, used REAL, expires REAL,
+    PRIMARY KEY (fingerprint, name));
 CREATE TABLE IF NOT EXISTS records (key TEXT PRIMARY KEY, owner TEXT, used REAL, expires REAL, value);
 CREATE TABLE IF NOT EXISTS accounts (
     owner TEXT PRIMARY KEY, used REAL, counters TEXT, summary_time REAL, summary BLOB);
@@ -39,7 +40,8 @@ PRAGMA user_version = {FORMAT};
 """
 _NEVER = 1e18
 _ORDERS = {sort: f"coalesce(json_extract(counters, '$.{sort}'), 0)" for sort in SORTS} | {"last_seen": "used"}
-_AGES = """SELECT used FROM slots WHERE expires IS NULL UNION ALL SELECT used FROM records WHERE expires IS NULL
+_AGES = """SELECT used FROM slots WHERE expires IS NULL
+    UNION ALL SELECT used FROM records WHERE expires IS NULL
     UNION ALL SELECT used FROM accounts"""
 _COUNTERS = msgspec.json.Decoder(dict[str, float])
 
@@ -82,9 +84,15 @@ class Tables:
 
     def put_first(self, owner: str, slot: Slot, replacing: str) -> bytes:
         with self._transaction() as db:
-            db.execute("INSERT OR IGNORE INTO slots VALUES (?, ?, ?, ?, ?, NULL)", (*slot, owner, time.time()))
+            db.execute(
+                "INSERT OR IGNORE INTO slots VALUES (?, ?, ?, ?, ?, NULL)", (*slot, owner, time.time())
+            )
             db.execute("DELETE FROM slots WHERE fingerprint = ? AND name = ?", (slot.fingerprint, replacing))
-            return bytes(db.execute("SELECT value FROM slots WHERE fingerprint = ? AND name = ?", slot[:2]).fetchone()[0])
+            return bytes(
+                db.execute("SELECT value FROM slots WHERE fingerprint = ? AND name = ?", slot[:2]).fetchone()[
+                    0
+                ]
+            )
 
     def lease(self, owner: str, fingerprint: bytes, holder: bytes, seconds: float) -> bool:
         now = time.time()
@@ -92,7 +100,10 @@ class Tables:
             free = "DELETE FROM slots WHERE fingerprint = ? AND name = ? AND (value = ? OR expires <= ?)"
             db.execute(free, (fingerprint, LEASE, holder, now))
             row = (fingerprint, LEASE, holder, owner, now, now + seconds)
-            return not seconds or db.execute("INSERT OR IGNORE INTO slots VALUES (?, ?, ?, ?, ?, ?)", row).rowcount > 0
+            return (
+                not seconds
+                or db.execute("INSERT OR IGNORE INTO slots VALUES (?, ?, ?, ?, ?, ?)", row).rowcount > 0
+            )
 
     def read(self, keys: Sequence[str]) -> list[bytes | None]:
         query = "SELECT value FROM records WHERE key = ? AND coalesce(expires, ?) > ?"
@@ -102,7 +113,13 @@ class Tables:
     def write(self, records: Sequence[Record]) -> None:
         now = time.time()
         rows = [
-            (r.key, r.owner, now, None if r.seconds is None else now + r.seconds if r.seconds else _NEVER, r.value)
+            (
+                r.key,
+                r.owner,
+                now,
+                None if r.seconds is None else now + r.seconds if r.seconds else _NEVER,
+                r.value,
+            )
             for r in records
         ]
         with self._transaction() as db:
@@ -119,7 +136,8 @@ class Tables:
         now = time.time()
         with self._transaction() as db:
             db.execute("DELETE FROM records WHERE key = ? AND expires <= ?", (key, now))
-            upsert = "INSERT INTO records VALUES (?, '', ?, ?, ?) ON CONFLICT (key) DO UPDATE SET value = value + ?"
+            upsert = """INSERT INTO records VALUES (?, '', ?, ?, ?)
+                ON CONFLICT (key) DO UPDATE SET value = value + ?"""
             db.execute(upsert, (key, now, now + seconds, amount, amount))
             return float(db.execute("SELECT value FROM records WHERE key = ?", (key,)).fetchone()[0])
 
@@ -128,13 +146,17 @@ class Tables:
         with self._transaction() as db:
             if db.execute("SELECT 1 FROM records WHERE key = ? AND value >= ?", (key, batch)).fetchone():
                 return
-            db.execute("INSERT OR REPLACE INTO records VALUES (?, '', ?, ?, ?)", (key, now, now + 86_400, batch))
+            db.execute(
+                "INSERT OR REPLACE INTO records VALUES (?, '', ?, ?, ?)", (key, now, now + 86_400, batch)
+            )
             for change in changes:
                 self._add(change, now)
 
     def _add(self, change: AccountChange, now: float) -> None:
         db = self._db
-        row = db.execute("SELECT counters, summary_time, summary FROM accounts WHERE owner = ?", (change.id,)).fetchone()
+        row = db.execute(
+            "SELECT counters, summary_time, summary FROM accounts WHERE owner = ?", (change.id,)
+        ).fetchone()
         counters = _COUNTERS.decode(row[0]) if row else {}
         for name, amount in change.counters.items():
             counters[name] = counters.get(name, 0) + amount
@@ -143,10 +165,13 @@ class Tables:
         db.execute("INSERT OR REPLACE INTO accounts VALUES (?, ?, ?, ?, ?)", values)
         for name, entries in change.series.items():
             if entries:
-                db.executemany("INSERT INTO series VALUES (NULL, ?, ?, ?)", [(change.id, name, e) for e in entries])
+                db.executemany(
+                    "INSERT INTO series VALUES (NULL, ?, ?, ?)", [(change.id, name, e) for e in entries]
+                )
                 newest = "SELECT id FROM series WHERE owner = :owner AND name = :name ORDER BY id DESC"
                 db.execute(
-                    f"DELETE FROM series WHERE owner = :owner AND name = :name AND id <= ({newest} LIMIT 1 OFFSET :keep)",
+                    "DELETE FROM series WHERE owner = :owner AND name = :name "
+                    f"AND id <= ({newest} LIMIT 1 OFFSET :keep)",
                     {"owner": change.id, "name": name, "keep": MAX_SERIES_ENTRIES},
                 )
 
@@ -172,7 +197,9 @@ class Tables:
     def touch(self, fingerprints: set[bytes], keys: set[str]) -> None:
         now = time.time()
         with self._transaction() as db:
-            db.executemany("UPDATE slots SET used = ? WHERE fingerprint = ?", [(now, f) for f in fingerprints])
+            db.executemany(
+                "UPDATE slots SET used = ? WHERE fingerprint = ?", [(now, f) for f in fingerprints]
+            )
             db.executemany("UPDATE records SET used = ? WHERE key = ?", [(now, key) for key in keys])
 
     def expire(self, retention_seconds: float, max_bytes: int) -> int:
@@ -190,10 +217,14 @@ class Tables:
     def _remove_unused_since(self, cutoff: float) -> int:
         gone, times = "(expires IS NULL AND used <= ?) OR expires <= ?", (cutoff, time.time())
         with self._transaction() as db:
-            db.execute("DELETE FROM series WHERE owner IN (SELECT owner FROM accounts WHERE used <= ?)", (cutoff,))
+            db.execute(
+                "DELETE FROM series WHERE owner IN (SELECT owner FROM accounts WHERE used <= ?)", (cutoff,)
+            )
             db.execute("DELETE FROM accounts WHERE used <= ?", (cutoff,))
             db.execute(f"DELETE FROM records WHERE rowid IN (SELECT rowid FROM records WHERE {gone})", times)
-            return db.execute(f"DELETE FROM slots WHERE rowid IN (SELECT rowid FROM slots WHERE {gone})", times).rowcount
+            return db.execute(
+                f"DELETE FROM slots WHERE rowid IN (SELECT rowid FROM slots WHERE {gone})", times
+            ).rowcount
 
     def _shrink_file(self) -> None:
         self._db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);")

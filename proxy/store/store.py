@@ -40,7 +40,9 @@ class Store:
         backend: Backend
         if url.startswith(("redis://", "rediss://")):
             if not secret:
-                raise StoreError("A shared store needs COMPACTION_PROXY_SECRET. Make one with: openssl rand -hex 32")
+                raise StoreError(
+                    "A shared store needs COMPACTION_PROXY_SECRET. Make one with: openssl rand -hex 32"
+                )
             from proxy.store.redis import RedisBackend  # A third of a second that most users can skip.
 
             backend = RedisBackend(url, retention)

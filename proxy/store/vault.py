@@ -1,6 +1,7 @@
 """The backend behind encryption, a time-out and a write queue. No fault of the store escapes."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ class Vault:
         self.backend = backend
         self.keyring = keyring
         self.is_up = False
+        self.on_answer: Callable[[str, float], None] = lambda operation, seconds: None
         self._seconds = seconds if backend.shared else PATIENT_SECONDS
         self._failures = 0
         self._complaint = ""
@@ -57,6 +59,7 @@ class Vault:
         """Raises Unavailable, at once while the store is known to be down."""
         if not self.is_up:
             raise Unavailable
+        began = time.perf_counter()
         try:
             async with asyncio.timeout(PATIENT_SECONDS if patient else self._seconds):
                 result = await operation(*args)
@@ -67,6 +70,7 @@ class Vault:
             self.is_up = self.is_up and (not self.backend.shared or self._failures < _FAILURES_BEFORE_DOWN)
             raise Unavailable from error
         self._failures = 0
+        self.on_answer(operation.__name__, time.perf_counter() - began)
         return result
 
     def seal(self, value: Any, name: str) -> bytes:
@@ -111,6 +115,13 @@ class Vault:
             except Unavailable:
                 pass
         self.write_later(record)
+
+    async def count(self, key: str, amount: float, seconds: float) -> float | None:
+        """The new total of a counter that all replicas share, or None with the store down."""
+        try:
+            return await self.ask(self.backend.count, key, amount, seconds)
+        except Unavailable:
+            return None
 
     async def delete(self, key: str) -> None:
         self._dequeue(key)

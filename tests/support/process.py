@@ -43,7 +43,24 @@ async def wait_until_ready(url, process, log=lambda: ""):
     raise RuntimeError(f"exited with {process.returncode} before {url} was ready:\n{log()}")
 
 
-class ProxyProcess:
+class Scraped:
+    """Reads the metrics at `admin_url`."""
+
+    async def metrics(self):
+        async with aiohttp.request("GET", f"{self.admin_url}/metrics", raise_for_status=True) as reply:
+            return await reply.text()
+
+    async def metric(self, name, /, **labels):
+        """The sum of the samples that have these labels. The name's common prefix may be left out."""
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(await self.metrics())
+            for sample in family.samples
+            if sample.name in (name, f"compaction_proxy_{name}") and labels.items() <= sample.labels.items()
+        )
+
+
+class ProxyProcess(Scraped):
     def __init__(self, upstream_url, tmp_path, *args, env=None, config=None, store=None):
         self.port = self.admin_port = free_port()
         while self.admin_port == self.port:
@@ -110,16 +127,3 @@ class ProxyProcess:
     async def restart(self, kill=False):
         await self.stop(kill)
         await self.start()
-
-    async def metrics(self):
-        async with aiohttp.request("GET", f"{self.admin_url}/metrics", raise_for_status=True) as reply:
-            return await reply.text()
-
-    async def metric(self, name, /, **labels):
-        """The sum of the samples that have these labels. The name's common prefix may be left out."""
-        return sum(
-            sample.value
-            for family in text_string_to_metric_families(await self.metrics())
-            for sample in family.samples
-            if sample.name in (name, f"compaction_proxy_{name}") and labels.items() <= sample.labels.items()
-        )

@@ -1,0 +1,173 @@
+"""What a request cost, beside what it would have cost with a client that compacts by itself.
+
+docs/monitoring.md states the method. Where it has to guess, it guesses against the proxy.
+"""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from proxy.accounting.prices import cost
+from proxy.compaction.engine import Plan
+from proxy.compaction.policy import Prices
+from proxy.compaction.ports import Turn
+from proxy.compaction.records import Checkpoint
+from proxy.responses.reply import Usage
+
+# Codex compacts at 90% of this, also on models that take more, and keeps about a tenth.
+_LARGEST_CLIENT_WINDOW = 272_000
+_BASELINE_SUMMARY_TOKENS = 1500
+
+
+class Entry(Struct, frozen=True, kw_only=True, gc=False):
+    """A request as the books see it. A background response stores one until its usage arrives."""
+
+    account: str
+    label: str
+    model: str
+    team: str
+    cohort: str
+    context_window: int
+    limit: int
+    window: int = 0  # its number
+    tokens_saved: int = 0
+    previous_sent: int = 0  # by the branch's last request
+    previous_history: int = 0
+    prefix_break: str = ""
+    shadow_floor: int = 0  # in shadow mode, the size that a compaction would leave
+
+
+def entry_of(turn: Turn, plan: Plan) -> Entry:
+    policy, last, limit = turn.policy, plan.position.last, plan.limits.limit
+    floor = 0
+    if turn.cohort == "shadow":
+        floor = min(
+            limit // 2, turn.history.context_bytes() // 4 + policy.tail_tokens + policy.summary_tokens
+        )
+    return Entry(
+        account=turn.scope.conversation,
+        label=turn.label,
+        model=turn.model,
+        team=policy.team,
+        cohort=turn.cohort,
+        context_window=plan.window.tokens,
+        limit=limit,
+        window=plan.checkpoint.report.window if plan.checkpoint else 0,
+        tokens_saved=max(0, plan.tokens_saved),
+        previous_sent=last.tokens if last else 0,
+        previous_history=last.history_tokens if last else 0,
+        prefix_break=_prefix_break(turn, plan),
+        shadow_floor=floor,
+    )
+
+
+def _prefix_break(turn: Turn, plan: Plan) -> str:
+    position = plan.position
+    last = position.last
+    # A reminder goes in at the end, and so breaks nothing.
+    changed = last and last.checkpoint_id != position.checkpoint_id
+    if plan.compacted or (changed and not (plan.checkpoint and plan.checkpoint.notices)):
+        return "compaction"
+    if not last:
+        return "client_history" if position.found.mark else ""
+    if last.model != turn.model:
+        return "client_model"
+    return "client_context" if last.context_digest != turn.history.context_digest() else ""
+
+
+@dataclass(slots=True, frozen=True)
+class Sawtooth:
+    """A context that grows with the history, and falls to `floor` whenever it reaches `peak`."""
+
+    peak: int
+    floor: int
+
+    @classmethod
+    def of_client(cls, context_window: int) -> "Sawtooth":
+        peak = min(context_window, _LARGEST_CLIENT_WINDOW) * 9 // 10
+        return cls(peak, peak // 10)
+
+    def compactions(self, history: int) -> int:
+        return max(0, history - self.floor) // (self.peak - self.floor)
+
+    def size(self, history: int) -> int:
+        return history - self.compactions(history) * (self.peak - self.floor)
+
+    def compaction_cost(self, prices: Prices, summary_tokens: int, rewritten: int) -> float:
+        """One side call that reads from the cache, and one miss on `rewritten` tokens."""
+        side_call = Usage(self.peak, cached=self.peak, output=summary_tokens)
+        return (
+            cost(prices, side_call)
+            + cost(prices, Usage(rewritten))
+            - cost(prices, Usage(rewritten, rewritten))
+        )
+
+
+def request_counters(entry: Entry, usage: Usage, prices: Prices | None) -> dict[str, float]:
+    """What one answered request adds to its conversation's account."""
+    counters: dict[str, float] = {
+        "requests": 1,
+        "input": usage.input,
+        "cached": usage.cached,
+        "cache_write": usage.cache_write,
+        "output": usage.output,
+        "reasoning": usage.reasoning,
+        "tokens_saved": entry.tokens_saved,
+    }
+    if usage.estimated:
+        counters["estimated_requests"] = 1
+    if entry.shadow_floor:
+        counters |= _shadow_counters(entry, usage, prices)
+    if not prices:
+        counters["unpriced_tokens"] = usage.input + usage.output
+        return counters
+    counters["cost"] = counters["baseline_cost"] = cost(prices, usage)
+    if entry.tokens_saved:
+        size = Sawtooth.of_client(entry.context_window).size(usage.input + entry.tokens_saved)
+        counters["baseline_cost"] = cost(prices, _resized(entry, usage, size))
+    if entry.prefix_break == "compaction":
+        warm = cost(prices, _resized(entry, usage, usage.input))
+        counters["cache_miss_cost"] = max(0, counters["cost"] - warm)
+    return counters
+
+
+def baseline_compaction_cost(checkpoint: Checkpoint, base: Checkpoint | None, prices: Prices) -> float:
+    """What the baseline paid for its own compactions since `base`.
+
+    Booked with ours: usage can fall between turns, so request by request one could count twice.
+    """
+    client, saved = Sawtooth.of_client(checkpoint.report.context_window), base.tokens_saved if base else 0
+    # With no base we did not see the history grow, and claim one compaction at most.
+    now = client.compactions(checkpoint.report.tokens_before + saved)
+    made = now - client.compactions(base.report.tokens_after + saved) if base else min(1, now)
+    summary_tokens = min(_BASELINE_SUMMARY_TOKENS, checkpoint.report.usage.output or client.floor // 4)
+    return max(0, made) * client.compaction_cost(prices, summary_tokens, client.floor // 2)
+
+
+def _resized(entry: Entry, usage: Usage, size: int) -> Usage:
+    """The same request with `size` tokens of input, and the same luck with the cache."""
+    uncached = usage.input - usage.cached
+    if entry.prefix_break == "compaction":
+        # That miss is ours alone.
+        grown = usage.input + entry.tokens_saved - entry.previous_history if entry.previous_history else 0
+        missed = min(uncached, max(0, grown))
+    else:
+        was_cold = usage.cached * 2 < entry.previous_sent
+        missed = max(0, size - usage.cached) if was_cold else uncached
+    missed = min(size, missed)
+    written = missed * usage.cache_write // uncached if uncached else 0
+    return Usage(size, size - missed, written, usage.output)
+
+
+def _shadow_counters(entry: Entry, usage: Usage, prices: Prices | None) -> dict[str, float]:
+    ours = Sawtooth(entry.limit, entry.shadow_floor)
+    size = ours.size(usage.input)
+    made = int(ours.compactions(usage.input) > ours.compactions(entry.previous_sent))
+    counters: dict[str, float] = {"shadow_compactions": made, "shadow_tokens_saved": usage.input - size}
+    if prices:
+        request = cost(prices, _resized(entry, usage, size) if size < usage.input else usage)
+        compaction = ours.compaction_cost(
+            prices, min(2 * _BASELINE_SUMMARY_TOKENS, ours.floor // 3), ours.floor
+        )
+        counters["shadow_cost"] = request + made * compaction
+    return counters

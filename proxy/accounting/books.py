@@ -1,0 +1,183 @@
+"""Writes each request and compaction into the metrics, the log and its conversation's account."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Mapping
+
+from proxy import faults
+from proxy.accounting import journal
+from proxy.accounting.bill import Entry, baseline_compaction_cost, request_counters
+from proxy.accounting.metrics import Metrics
+from proxy.accounting.prices import cost, prices_of
+from proxy.accounting.spending import Spending
+from proxy.background import Tasks
+from proxy.compaction.policy import Model
+from proxy.compaction.ports import Turn
+from proxy.compaction.records import Checkpoint, Report
+from proxy.responses.reply import Usage
+from proxy.store.accounts import Event, Point, Summary
+from proxy.store.store import Store
+
+Who = tuple[str, str, str]  # the labels model, team and cohort
+
+ACTIVE_SECONDS = 600
+_TOKEN_KINDS = ("input", "cached", "cache_write", "output", "reasoning")
+# An account's counter: the metric that follows it, and that metric's last labels.
+_METRICS: dict[str, tuple[str, tuple[str, ...]]] = {
+    **{kind: ("tokens", (kind, "client")) for kind in _TOKEN_KINDS},
+    **{f"compaction_{kind}": ("tokens", (kind, "compaction")) for kind in _TOKEN_KINDS},
+    **{name: (name, ()) for name in ("tokens_saved", "estimated_requests", "unpriced_tokens")},
+    **{name: (name, ()) for name in ("shadow_compactions", "shadow_tokens_saved")},
+    **{name: (f"{name}_dollars", ()) for name in ("baseline_cost", "cache_miss_cost", "shadow_cost")},
+    "cost": ("cost_dollars", ("client",)),
+    "compaction_cost": ("cost_dollars", ("compaction",)),
+}
+_RARELY_RISING = (
+    "checkpoint_hits",
+    "stall_seconds",
+    "overflows_recovered",
+    "unused_preparation_cost_dollars",
+)
+_TRANSFORMATIONS = frozenset(
+    {"prefix_mismatch", "end_user_mismatch", "model_mismatch", "organization_mismatch", "turn_boundary"}
+)
+
+
+class Books:
+    def __init__(self, store: Store, tasks: Tasks) -> None:
+        self.metrics = metrics = Metrics()
+        self.totals: dict[str, float] = dict.fromkeys(
+            [*_METRICS, "requests", "compactions"], 0
+        )  # since start
+        self._accounts = store.accounts
+        self._spending = Spending(store.vault, tasks)
+        self._last_seen: OrderedDict[str, float] = OrderedDict()
+        self._declared: set[Who] = set()
+        for cause in faults.CAUSES:
+            metrics.declare("faults", (cause,))
+        metrics.watch("active_conversations", lambda: len(self._forget_idle()))
+
+    def who(self, model: str, team: str, cohort: str, *, accepted: bool = False) -> Who:
+        who = (self.metrics.model_label(model, accepted=accepted), team, cohort)
+        if accepted and who not in self._declared:
+            self._declared.add(who)
+            for name, labels in _METRICS.values():
+                self.metrics.declare(name, who + labels)
+            for name in _RARELY_RISING:
+                self.metrics.declare(name, who)
+        return who
+
+    def fault(self, cause: str) -> None:
+        self.metrics.add("faults", (cause,))
+
+    def answered(self, entry: Entry, usage: Usage, withheld: list[str], models: Mapping[str, Model]) -> None:
+        metrics, now = self.metrics, time.time()
+        who = self.who(entry.model, entry.team, entry.cohort, accepted=True)
+        point = Point(
+            now, usage.input + entry.tokens_saved, usage.input, usage.cached, entry.limit, entry.window
+        )
+        summary = Summary(
+            label=entry.label,
+            model=entry.model,
+            team=entry.team,
+            cohort=entry.cohort,
+            context_window=entry.context_window,
+            latest=point,
+        )
+        self._post(
+            who, entry.account, summary, request_counters(entry, usage, prices_of(entry.model, models))
+        )
+        metrics.observe("context_tokens", who, usage.input)
+        metrics.observe("context_utilisation_ratio", who, usage.input / entry.context_window)
+        if entry.window:
+            metrics.add("checkpoint_hits", who)
+        if entry.prefix_break:
+            metrics.add("prefix_breaks", (*who, entry.prefix_break))
+        for reason in withheld:
+            metrics.add("input_transformations", (*who, reason if reason in _TRANSFORMATIONS else "other"))
+        self._last_seen[entry.account] = now
+        self._last_seen.move_to_end(entry.account)
+        self._forget_idle()
+
+    def started(self, turn: Turn, report: Report) -> None:
+        journal.log_start(turn, report)
+
+    def ended(self, turn: Turn, report: Report) -> None:
+        who = self._count(turn, report)
+        if report.status == "prepared":
+            self.metrics.add("prepared_checkpoints", (*who, "made"))
+        elif turn.provider.is_trusted:
+            self._post(who, turn.scope.conversation, _summary(turn), {}, Event(report))
+
+    def installed(self, turn: Turn, checkpoint: Checkpoint, base: Checkpoint | None) -> None:
+        report, metrics = checkpoint.report, self.metrics
+        who = self._count(turn, report)
+        metrics.observe("compaction_seconds", (*who, report.strategy), report.seconds)
+        metrics.observe("compaction_tokens", (*who, "before"), report.tokens_before)
+        metrics.observe("compaction_tokens", (*who, "after"), report.tokens_after)
+        metrics.add("images_retained", who, report.images_retained)
+        if report.summary_tokens:
+            metrics.observe("summary_tokens", who, report.summary_tokens)
+        if report.prepared:
+            metrics.add("prepared_checkpoints", (*who, "used"))
+        counters: dict[str, float] = {"compactions": 1}
+        if prices := prices_of(turn.model, turn.models):
+            counters["baseline_cost"] = baseline_compaction_cost(checkpoint, base, prices)
+        event = Event(report, turn.scope.family, checkpoint.fingerprint, time.time())
+        self._post(who, turn.scope.conversation, _summary(turn), counters, event)
+
+    def skipped(self, turn: Turn, cause: str) -> None:
+        self.metrics.add("compactions_skipped", (*self._who(turn), cause))
+
+    def never_used(self, team: str, report: Report) -> None:
+        who = self.who(report.model, team, "on")
+        self.metrics.add("prepared_checkpoints", (*who, "unused"))
+        self.metrics.add("unused_preparation_cost_dollars", who, report.cost)
+
+    def side_call(self, turn: Turn, model: str, usage: Usage) -> float:
+        prices = prices_of(model, turn.models)
+        dollars = cost(prices, usage) if prices else 0
+        counters: dict[str, float] = {f"compaction_{kind}": getattr(usage, kind) for kind in _TOKEN_KINDS}
+        counters |= (
+            {"compaction_cost": dollars} if prices else {"unpriced_tokens": usage.input + usage.output}
+        )
+        # Under the conversation's model, or a separate summarizer's bill would drop out of its saving.
+        who = self.who(turn.model, turn.policy.team, turn.cohort, accepted=True)
+        self._post(who, turn.scope.conversation, _summary(turn), counters)
+        self._spending.add(turn, usage.input + usage.output, dollars)
+        return dollars
+
+    async def has_spent_cap(self, turn: Turn) -> bool:
+        return await self._spending.has_reached_cap(turn)
+
+    def _who(self, turn: Turn) -> Who:
+        return self.who(turn.model, turn.policy.team, turn.cohort)
+
+    def _count(self, turn: Turn, report: Report) -> Who:
+        who = self._who(turn)
+        how = (report.trigger, report.reason, report.phase, report.strategy, report.status)
+        self.metrics.add("compactions", who + how)
+        if report.model_fallback:
+            self.metrics.add("model_fallbacks", (*who, report.model_fallback))
+        journal.log_end(turn, report)
+        return who
+
+    def _post(
+        self, who: Who, account: str, summary: Summary, counters: dict[str, float], event: Event | None = None
+    ) -> None:
+        self._accounts.note(account, summary, counters, event)
+        for name, amount in counters.items():
+            if amount:
+                self.totals[name] += amount
+                if metric := _METRICS.get(name):
+                    self.metrics.add(metric[0], who + metric[1], amount)
+
+    def _forget_idle(self) -> OrderedDict[str, float]:
+        seen, cutoff = self._last_seen, time.time() - ACTIVE_SECONDS
+        while seen and next(iter(seen.values())) < cutoff:
+            seen.popitem(last=False)
+        return seen
+
+
+def _summary(turn: Turn) -> Summary:
+    return Summary(label=turn.label, model=turn.model, team=turn.policy.team, cohort=turn.cohort)

@@ -1,0 +1,44 @@
+"""The log lines of a compaction. They hold no content."""
+
+import logging
+
+import msgspec
+
+from proxy.compaction.ports import Turn
+from proxy.compaction.records import Report
+
+log = logging.getLogger("proxy")
+
+
+def log_start(turn: Turn, report: Report) -> None:
+    log.info("compaction %s started", report.id, extra=_fields("compaction_started", turn, report))
+
+
+def log_end(turn: Turn, report: Report) -> None:
+    sizes = f"{report.tokens_before:,} tokens"
+    if report.tokens_after:
+        sizes = f"{report.tokens_before:,} -> {report.tokens_after:,} tokens, window {report.window}"
+    how = f"{report.strategy}, {report.phase}, {report.reason}, {report.seconds:.1f} s"
+    log.info(
+        "compaction %s: %s (%s)%s in conversation %s",
+        report.status,
+        sizes,
+        how,
+        f" after: {report.error}," if report.error else "",
+        turn.scope.conversation,
+        extra=_fields("compaction_ended", turn, report),
+    )
+    # At the second, fourth, eighth and so on, so that a long conversation does not drown the log.
+    if report.status == "completed" and report.window > 1 and report.window.bit_count() == 1:
+        log.warning(
+            "conversation %s has been compacted %d times. Each time loses detail and can cost "
+            "accuracy, so start a new conversation when you can",
+            turn.scope.conversation,
+            report.window,
+            extra={"fields": {"event": "accuracy_warning", "conversation": turn.scope.conversation}},
+        )
+
+
+def _fields(event: str, turn: Turn, report: Report) -> dict[str, object]:
+    about = {"event": event, "conversation": turn.scope.conversation, "team": turn.policy.team}
+    return {"fields": about | msgspec.to_builtins(report)}

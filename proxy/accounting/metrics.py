@@ -1,0 +1,113 @@
+"""Every metric, in one table. No label grows with what clients send."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+PREFIX = "compaction_proxy_"
+OTHER_MODEL = "other"
+_MAX_MODELS = 50
+_MODEL_NAME = re.compile(r"[\w.:/@+-]{1,100}", re.ASCII)
+
+_WHO = ("model", "team", "cohort")
+_QUICK = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+_SLOW = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 60, 120, 300, 900)
+_TOKENS = (1e3, 2e3, 4e3, 8e3, 16e3, 32e3, 64e3, 100e3, 150e3, 200e3, 272e3, 500e3, 1e6)
+_SHARES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
+
+# name: (labels, help)
+_COUNTERS: dict[str, tuple[tuple[str, ...], str]] = {
+    "requests": ((*_WHO, "route", "transport", "outcome"), "Requests, by how they ended."),
+    "tokens": ((*_WHO, "kind", "purpose"), "Tokens billed. Input includes cached and cache_write."),
+    "estimated_requests": (_WHO, "Answered requests with no usage, whose tokens the proxy counted."),
+    "tokens_saved": (_WHO, "Tokens of clients' histories that were not sent."),
+    "checkpoint_hits": (_WHO, "Answered requests that were sent under a checkpoint."),
+    "compactions": ((*_WHO, "trigger", "reason", "phase", "strategy", "status"), "Compactions that ended."),
+    "compactions_skipped": ((*_WHO, "cause"), "Compactions that were due, and not made or not paid for."),
+    "prepared_checkpoints": ((*_WHO, "fate"), "Checkpoints made ahead of time: made, used, unused."),
+    "model_fallbacks": ((*_WHO, "result"), "Compactions that fell back from the previous model."),
+    "images_retained": (_WHO, "Images kept in replacement histories."),
+    "overflows_recovered": (_WHO, "Requests that overflowed, and succeeded after a compaction."),
+    "prefix_breaks": ((*_WHO, "cause"), "Requests that did not extend the one before."),
+    "input_transformations": ((*_WHO, "reason"), "Reasoning items that the provider withheld."),
+    "cost_dollars": ((*_WHO, "purpose"), "Spend at list prices."),
+    "baseline_cost_dollars": (_WHO, "Estimated spend of a client that compacts by itself."),
+    "cache_miss_cost_dollars": (_WHO, "The part of clients' spend that is misses after a compaction."),
+    "unused_preparation_cost_dollars": (_WHO, "The part of compaction's spend that no request used."),
+    "unpriced_tokens": (_WHO, "Tokens of models that have no price."),
+    "shadow_compactions": (_WHO, "Compactions that shadow mode estimates it would have made."),
+    "shadow_tokens_saved": (_WHO, "Tokens that shadow mode estimates it would not have sent."),
+    "shadow_cost_dollars": (_WHO, "What shadow mode estimates that its traffic would have cost."),
+    "faults": (("cause",), "Faults that the proxy survived."),
+    "config_reloads": (("result",), "Readings of the configuration file after start."),
+}
+# name: (labels, buckets, help)
+_HISTOGRAMS: dict[str, tuple[tuple[str, ...], tuple[float, ...], str]] = {
+    "added_latency_seconds": (_WHO, _QUICK, "From a request's last byte to forwarding it, less stalls."),
+    "first_byte_seconds": (_WHO, _SLOW, "From forwarding a request to the provider's first byte."),
+    "upstream_seconds": (_WHO, _SLOW, "From forwarding a request to the end of its reply."),
+    "stall_seconds": (_WHO, _SLOW, "How long requests waited for a compaction."),
+    "context_tokens": (_WHO, _TOKENS, "Input tokens of each request as it was sent."),
+    "context_utilisation_ratio": (_WHO, _SHARES, "Input tokens as a share of the model's window."),
+    "compaction_seconds": ((*_WHO, "strategy"), _SLOW, "How long installed checkpoints took to make."),
+    "compaction_tokens": ((*_WHO, "stage"), _TOKENS, "A request's size before and after compaction."),
+    "summary_tokens": (_WHO, (125, 250, 500, 1e3, 2e3, 4e3, 8e3, 16e3), "The size of each handoff."),
+    "store_seconds": (("operation",), _QUICK, "How long the store took to answer."),
+}
+_GAUGES = {
+    "active_conversations": "Conversations that this process answered in the last ten minutes.",
+    "requests_in_flight": "Open requests and WebSockets.",
+    "requests_in_flight_limit": "The setting max_requests.",
+    "in_flight_bytes": "Bytes of request bodies and WebSocket histories in memory.",
+    "in_flight_limit_bytes": "The setting max_bytes_in_flight.",
+    "compactions_running": "Compactions under way.",
+    "unsaved_checkpoints": "Checkpoints that wait in memory for the store.",
+    "store_up": "1 while the store answers.",
+    "store_bytes": "The size of the store.",
+    "tasks": "Tasks on the event loop.",
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._families: dict[str, Counter | Histogram] = {}
+        for name, (labels, text) in _COUNTERS.items():
+            self._families[name] = Counter(PREFIX + name, text, labels, registry=registry)
+        for name, (labels, buckets, text) in _HISTOGRAMS.items():
+            self._families[name] = Histogram(PREFIX + name, text, labels, registry=registry, buckets=buckets)
+        self._gauges = {name: Gauge(PREFIX + name, text, registry=registry) for name, text in _GAUGES.items()}
+        # `labels()` validates and locks on every call, which costs more than the counting does.
+        self._series: dict[tuple[str, tuple[str, ...]], Any] = {}
+        self._models: set[str] = set()
+
+    def add(self, name: str, labels: tuple[str, ...], amount: float = 1) -> None:
+        (self._series.get((name, labels)) or self._new_series(name, labels)).inc(amount)
+
+    def observe(self, name: str, labels: tuple[str, ...], value: float) -> None:
+        (self._series.get((name, labels)) or self._new_series(name, labels)).observe(value)
+
+    def declare(self, name: str, labels: tuple[str, ...]) -> None:
+        """Show a series at zero, so that Prometheus sees its first rise."""
+        self._new_series(name, labels)
+
+    def watch(self, name: str, read: Callable[[], float]) -> None:
+        self._gauges[name].set_function(read)
+
+    def model_label(self, model: str, *, accepted: bool = False) -> str:
+        """A model gets a label of its own once a provider has accepted it, while there is room."""
+        if model in self._models:
+            return model
+        if accepted and len(self._models) < _MAX_MODELS and _MODEL_NAME.fullmatch(model):
+            self._models.add(model)
+            return model
+        return OTHER_MODEL
+
+    def _new_series(self, name: str, labels: tuple[str, ...]) -> Any:
+        series = self._series[name, labels] = self._families[name].labels(*labels)
+        return series

@@ -1,0 +1,1 @@
+"""The admin port: metrics, probes, the API and the page."""

@@ -1,0 +1,112 @@
+"""The admin port's routes."""
+
+import re
+from collections.abc import Callable
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from proxy import faults
+from proxy.accounting.metrics import Metrics
+from proxy.admin.access import check_access
+from proxy.admin.conversations import Conversations, Query
+from proxy.config import Settings, explain
+from proxy.responses import wire
+from proxy.responses.errors import Refusal
+from proxy.responses.wire import Json
+from proxy.store.store import Store
+from proxy.store.vault import Unavailable
+
+_OPEN_PATHS = ("/metrics", "/healthz", "/readyz")
+_PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+
+
+def admin_app(
+    settings: Settings, store: Store, metrics: Metrics, is_ready: Callable[[], bool]
+) -> web.Application:
+    conversations = Conversations(store, settings.show_summaries)
+    routes = web.RouteTableDef()
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if request.path not in _OPEN_PATHS:
+                check_access(settings, request)
+            return await handler(request)
+        except Refusal as refusal:
+            return _refusal(refusal)
+        except Unavailable:
+            return _refusal(Refusal(503, "store_unavailable", "The store is not answering."))
+        except web.HTTPException:
+            raise
+        except Exception as error:
+            faults.survived("request", error)
+            return _refusal(Refusal(500, "proxy_error", "The proxy failed. Its log says where."))
+
+    @routes.get("/healthz")
+    async def health(request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    @routes.get("/readyz")
+    async def readiness(request: web.Request) -> web.Response:
+        return web.Response(text="ready\n") if is_ready() else web.Response(status=503, text="stopping\n")
+
+    @routes.get("/metrics")
+    async def scrape(request: web.Request) -> web.Response:
+        return web.Response(
+            body=generate_latest(metrics.registry), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
+        )
+
+    @routes.get("/api/totals")
+    async def totals(request: web.Request) -> web.Response:
+        return _json(await conversations.totals())
+
+    @routes.get("/api/conversations")
+    async def listing(request: web.Request) -> web.Response:
+        return _json(await conversations.page(read_query(request)))
+
+    @routes.get("/api/conversations/{id:.+}")
+    async def show(request: web.Request) -> web.Response:
+        return _json(await conversations.detail(request.match_info["id"]))
+
+    @routes.delete("/api/conversations/{id:.+}")
+    async def erase(request: web.Request) -> web.Response:
+        account = await conversations.find(request.match_info["id"])
+        if account.id != request.match_info["id"]:
+            raise Refusal(400, "id_required", f"Tenants may share a label, so erase by id: {account.id}")
+        await store.erase_conversation(account.id)
+        return _json({"id": account.id, "erased": True})
+
+    @routes.delete("/api/tenants/{id}")
+    async def erase_tenant(request: web.Request) -> web.Response:
+        if not re.fullmatch(r"[0-9a-f]{20}", tenant := request.match_info["id"]):
+            raise Refusal(400, "invalid_tenant", "A tenant's id is the 20 hex digits that the API shows.")
+        await store.erase_tenant(tenant)
+        return _json({"tenant": tenant, "erased": True})
+
+    app = web.Application(middlewares=[guard])
+    app.add_routes(routes)
+    return app
+
+
+def read_query(request: web.Request) -> Query:
+    try:
+        return msgspec.convert(dict(request.query), Query, strict=False)
+    except msgspec.ValidationError as error:
+        raise Refusal(400, "invalid_query", explain(error, Query)) from None
+
+
+def _json(document: Json) -> web.Response:
+    return web.Response(body=wire.dumps(document), content_type="application/json", headers=_PRIVATE)
+
+
+def _refusal(refusal: Refusal) -> web.Response:
+    challenge = {"WWW-Authenticate": 'Basic realm="compaction-proxy"'} if refusal.status == 401 else {}
+    return web.Response(
+        status=refusal.status,
+        body=refusal.body(),
+        content_type="application/json",
+        headers=_PRIVATE | challenge,
+    )

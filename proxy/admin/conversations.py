@@ -1,0 +1,154 @@
+"""Conversations as the API and the page show them."""
+
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from proxy.compaction.records import Scope
+from proxy.responses.errors import Refusal
+from proxy.responses.wire import Json
+from proxy.store.accounts import TOTALS, Account, Event
+from proxy.store.store import Store
+
+_ID = re.compile(r"[0-9a-f]{20}-[0-9a-f]{16}")
+_TOKEN_KINDS = ("input", "cached", "cache_write", "output", "reasoning")
+_SCAN_BATCH = 500
+_MAX_SCANNED = 20_000
+
+
+class Query(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The filters are shell-style patterns."""
+
+    sort: Literal["last_seen", "requests", "input", "tokens_saved", "compactions"] = "last_seen"
+    order: Literal["desc", "asc"] = "desc"
+    limit: Annotated[int, Meta(ge=1, le=500)] = 50
+    offset: Annotated[int, Meta(ge=0, le=10**9)] = 0
+    tenant: str = ""
+    team: str = ""
+    model: str = ""
+    cohort: str = ""
+    label: str = ""
+
+    def admits(self, account: Account) -> bool:
+        summary = account.summary
+        pairs = (
+            (account.id.partition("-")[0], self.tenant),
+            (summary.team, self.team),
+            (summary.model, self.model),
+            (summary.cohort, self.cohort),
+            (summary.label, self.label),
+        )
+        return all(not pattern or value == pattern or fnmatchcase(value, pattern) for value, pattern in pairs)
+
+
+@dataclass(slots=True, frozen=True)
+class Conversations:
+    """Every method raises Unavailable while the store is down."""
+
+    store: Store
+    show_summaries: bool
+
+    async def page(self, query: Query) -> Json:
+        """What a filter looks at is encrypted, so the store sorts and this scans, within a bound."""
+        await self.store.accounts.flush()
+        found: list[Json] = []
+        offset, has_more = query.offset, True
+        while has_more and len(found) < query.limit and offset < query.offset + _MAX_SCANNED:
+            size = _SCAN_BATCH if offset > query.offset else query.limit + 2
+            batch = await self.store.accounts.page(query.sort, query.order == "desc", offset, size)
+            has_more = len(batch) == size
+            for account in batch:
+                if account and query.admits(account):
+                    if len(found) == query.limit:
+                        has_more = True
+                        break
+                    found.append(_overview(account))
+                offset += 1
+        return {"conversations": found, "next_offset": offset if has_more else None}
+
+    async def totals(self) -> Json:
+        await self.store.accounts.flush()
+        account = await self.store.accounts.get(TOTALS)
+        return figures(account.counters if account else {})
+
+    async def find(self, id_or_label: str) -> Account:
+        """Raises Refusal."""
+        accounts = self.store.accounts
+        await accounts.flush()
+        account = await accounts.get(id_or_label) if _ID.fullmatch(id_or_label) else None
+        if not (account := account or await accounts.labelled(id_or_label)):
+            raise Refusal(404, "conversation_not_found", "No conversation has this id or label.")
+        return account
+
+    async def detail(self, id_or_label: str) -> Json:
+        account, accounts = await self.find(id_or_label), self.store.accounts
+        return _overview(account) | {
+            "points": [msgspec.structs.asdict(point) for point in await accounts.points(account.id)],
+            "checkpoints": [
+                await self._checkpoint(account, event) for event in await accounts.events(account.id)
+            ],
+        }
+
+    async def _checkpoint(self, account: Account, event: Event) -> Json:
+        shown: Json = msgspec.to_builtins(event.report) | {"installed_at": event.installed_at or None}
+        if self.show_summaries and event.fingerprint:
+            scope = Scope(account.id.partition("-")[0], event.family, account.id)
+            found = await self.store.checkpoints.find(scope, event.fingerprint)
+            shown["summary"] = next((c.summary for c in found.active if c.id == event.report.id), None)
+        return shown
+
+
+def figures(counters: dict[str, float]) -> Json:
+    """An account's counters, named for readers. Money is null where no token had a price."""
+
+    def whole(name: str) -> int:
+        return round(counters.get(name, 0))
+
+    cost, overhead, baseline = (
+        counters.get(name, 0) for name in ("cost", "compaction_cost", "baseline_cost")
+    )
+    dollars = {
+        "spent": cost + overhead,
+        "side_calls": overhead,
+        "cache_misses": counters.get("cache_miss_cost", 0),
+        "estimated_baseline": baseline,
+        "estimated_net_saving": baseline - cost - overhead,
+    }
+    shadow = {
+        "compactions": whole("shadow_compactions"),
+        "tokens_saved": whole("shadow_tokens_saved"),
+        "estimated_dollars": counters.get("shadow_cost") or None,
+    }
+    return {
+        "requests": whole("requests"),
+        "compactions": whole("compactions"),
+        "tokens": {kind: whole(kind) for kind in _TOKEN_KINDS},
+        "compaction_tokens": {kind: whole(f"compaction_{kind}") for kind in _TOKEN_KINDS},
+        "tokens_saved": whole("tokens_saved"),
+        "estimated_requests": whole("estimated_requests"),
+        "unpriced_tokens": whole("unpriced_tokens"),
+        "dollars": {name: round(amount, 6) for name, amount in dollars.items()} if cost or overhead else None,
+        "shadow": shadow if any(shadow.values()) else None,
+    }
+
+
+def _overview(account: Account) -> Json:
+    summary, latest = account.summary, account.summary.latest
+    return {
+        "id": account.id,
+        "tenant": account.id.partition("-")[0],
+        "label": summary.label,
+        "model": summary.model,
+        "team": summary.team,
+        "cohort": summary.cohort,
+        "last_seen": latest.time if latest else None,
+        "context_window": summary.context_window,
+        "limit": latest.limit if latest else 0,
+        "window": latest.window if latest else 0,
+        "history_tokens": latest.history_tokens if latest else 0,
+        "sent_tokens": latest.sent_tokens if latest else 0,
+    } | figures(account.counters)

@@ -1,0 +1,76 @@
+"""The `compaction-proxy` command. Each subcommand imports what it needs, so that all start quickly."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from proxy import logs
+from proxy.cli.options import config_option, configuration, one_line_errors, proxy_options
+from proxy.config import DEFAULT_UPSTREAM
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="compaction-proxy")
+def main() -> None:
+    """A reverse proxy for the OpenAI Responses API that compacts conversations on the fly."""
+
+
+@main.command()
+@click.option("--host", metavar="HOST", help="Where clients connect. [default: 127.0.0.1]")
+@click.option("--port", metavar="N", help="[default: 8700]")
+@click.option("--admin-host", metavar="HOST", help="Metrics, probes, API and page. [default: 127.0.0.1]")
+@click.option("--admin-port", metavar="N", help="[default: 8701]")
+@proxy_options
+def serve(path: str | None, **flags: Any) -> None:
+    """Run the proxy.
+
+    Every setting can also be a COMPACTION_PROXY_* variable or a key in the file.
+    """
+    from proxy.cli.runtime import run_loop
+    from proxy.cli.serve import serve
+
+    with one_line_errors():
+        config = configuration(path, flags)
+        logs.configure(config.settings.log_format, config.settings.log_level, sys.stderr)
+        run_loop(serve(config, lambda: configuration(path, flags)))
+
+
+@main.command(context_settings={"allow_interspersed_args": False})
+@proxy_options
+@click.option(
+    "--admin-port", metavar="N", default="0", help="Where to show the page. [default: any free port]"
+)
+@click.option(
+    "--log-file", type=click.File("a", lazy=False), default=os.devnull, help="Where the proxy logs."
+)
+@click.argument("command", nargs=-1, required=True)
+def run(path: str | None, log_file: Any, command: tuple[str, ...], **flags: Any) -> None:
+    """Run COMMAND against a proxy of its own: compaction-proxy run -- codex"""
+    from proxy.cli.run import run_command
+    from proxy.cli.runtime import run_loop
+
+    # Once the command has ended, no one is left to wait for.
+    own = {"host": "127.0.0.1", "port": 0, "admin_host": "127.0.0.1", "drain_seconds": 0, "grace_seconds": 0}
+    with one_line_errors():
+        config = configuration(path, flags | own)
+        logs.configure(config.settings.log_format, config.settings.log_level, log_file)
+        sys.exit(run_loop(run_command(config, list(command))))
+
+
+@main.command()
+@click.argument("file", required=False)
+@config_option
+@click.option("--model", default="", help="The request's model.")
+@click.option("--header", "-H", "headers", multiple=True, metavar="'NAME: VALUE'", help="One of its headers.")
+@click.option("--upstream", default=DEFAULT_UPSTREAM, metavar="NAME", help="The upstream that it is for.")
+@click.option("--tenant", default="", help="Its tenant's id or name.")
+def check(
+    file: str | None, path: str | None, model: str, headers: list[str], upstream: str, tenant: str
+) -> None:
+    """Validate a configuration FILE, and show the policy that a request would get."""
+    from proxy.cli.check import describe_policy
+
+    with one_line_errors():
+        click.echo(describe_policy(configuration(file or path, {}), model, upstream, tenant, headers))

@@ -1,0 +1,30 @@
+"""`compaction-proxy check`: what a configuration would do with a given request."""
+
+import msgspec
+from multidict import CIMultiDict
+
+from proxy.config import Config, ConfigError
+
+
+def describe_policy(config: Config, model: str, upstream: str, tenant: str, headers: list[str]) -> str:
+    """Raises ConfigError."""
+    if upstream not in config.upstreams:
+        raise ConfigError(f"No upstream is named {upstream!r}. There are: {', '.join(config.upstreams)}.")
+    given: CIMultiDict[str] = CIMultiDict()
+    for header in headers:
+        name, colon, value = header.partition(":")
+        if not colon:
+            raise ConfigError(f"--header must be written as 'Name: value', not {header!r}.")
+        given.add(name.strip(), value.strip())
+    named = given.get(config.settings.tenant_header, "")
+    rule = config.rule_for(model, upstream, (tenant, named), given)
+    policy = msgspec.to_builtins(rule.policy if rule else config.policy)
+    if settings := config.models.get(model):
+        policy["context_window"] = settings.context_window or policy["context_window"]
+    lines = [f"# The configuration is valid. {f'Rule {rule.name!r} applies' if rule else 'No rule applies'}:"]
+    lines += [
+        f"{name} = {msgspec.json.encode(value).decode()}"
+        for name, value in policy.items()
+        if value is not None
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,54 @@
+"""The flags that several commands take, and how they become a configuration."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import click
+
+from proxy.compaction.policy import Strategy
+from proxy.config import PREFIX, Config, ConfigError, load_config
+from proxy.store.backend import StoreError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Values stay text here, so that flags, variables and the file are all judged in one place.
+config_option = click.option(
+    "--config", "path", metavar="FILE", envvar=PREFIX + "CONFIG", help="A TOML file of settings and rules."
+)
+_PROXY_OPTIONS = (
+    click.option("--upstream", metavar="URL", help="The provider. [default: https://api.openai.com/v1]"),
+    click.option(
+        "--context-window", metavar="N", help="The most input that the model takes. [default: look it up]"
+    ),
+    click.option(
+        "--limit", metavar="N", help="Compact at N tokens, or at 90% of the window. [default: 200000]"
+    ),
+    click.option("--strategy", metavar="NAME", help=f"{', '.join(get_args(Strategy))}. [default: auto]"),
+    click.option("--mode", metavar="NAME", help="on, shadow, drain, off. [default: on]"),
+    click.option(
+        "--store", metavar="URL", help="A SQLite path, or redis://… [default: in your state folder]"
+    ),
+    click.option("--log-format", metavar="NAME", help="text, json. [default: text]"),
+    config_option,
+)
+
+
+def proxy_options(command: F) -> F:
+    for option in reversed(_PROXY_OPTIONS):
+        command = option(command)
+    return command
+
+
+def configuration(path: str | None, flags: dict[str, Any]) -> Config:
+    return load_config(Path(path) if path else None, flags, os.environ)
+
+
+@contextlib.contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ConfigError, StoreError) as error:
+        raise click.ClickException(" ".join(str(error).splitlines())) from None

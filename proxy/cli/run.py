@@ -1,0 +1,79 @@
+"""`compaction-proxy run`: a proxy for the life of one command."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from pathlib import Path
+
+from proxy.cli.runtime import running
+from proxy.config import PREFIX, Config
+
+_PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGQUIT)
+_FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+
+
+async def run_command(config: Config, command: list[str]) -> int:
+    """Returns the exit code that a shell would give."""
+    async with running(config) as proxy:
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *_pointed_at(command, proxy.url), env=_environment(proxy.url)
+            )
+        except OSError as error:
+            print(f"Cannot run {command[0]!r}: {error.strerror}.", file=sys.stderr)
+            return 127 if isinstance(error, FileNotFoundError) else 126
+        for number in _PASSED_ON:
+            asyncio.get_running_loop().add_signal_handler(number, _pass_on, process, number)
+        status = await process.wait()
+    print(_account(proxy.service.books.totals), file=sys.stderr)
+    return status if status >= 0 else 128 - status
+
+
+def _pointed_at(command: list[str], url: str) -> list[str]:
+    """Codex does not read the variable."""
+    launchers = ("npx", "bunx", "pnpx")
+    for at, word in enumerate(command[: 3 if Path(command[0]).name in launchers else 1]):
+        if Path(word).name.partition("@")[0] in ("codex", "codex.js"):
+            # Codex keeps only the last group of `-c` options, so ours joins the user's.
+            rest = command[: command.index("--")] if "--" in command else command
+            own = [i for i, other in enumerate(rest) if i > at and other.startswith(("-c", "--config"))]
+            place = own[-1] if own else at + 1
+            return [*command[:place], "-c", f'openai_base_url="{url}"', *command[place:]]
+    return command
+
+
+def _environment(url: str) -> dict[str, str]:
+    """Without our secrets, and with no outbound proxy between the command and us."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}
+    exempt = environment.get("no_proxy") or environment.get("NO_PROXY", "")
+    exempt = exempt if exempt == "*" else f"{exempt},127.0.0.1".lstrip(",")
+    return environment | {"OPENAI_BASE_URL": url, "NO_PROXY": exempt, "no_proxy": exempt}
+
+
+def _pass_on(process: asyncio.subprocess.Process, number: int) -> None:
+    # A terminal has already signalled its whole foreground group, and twice may mean "quit now".
+    if number not in _FROM_THE_KEYBOARD or not _is_in_foreground():
+        with contextlib.suppress(ProcessLookupError):
+            process.send_signal(number)
+
+
+def _is_in_foreground() -> bool:
+    try:
+        with open("/dev/tty") as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def _account(totals: dict[str, float]) -> str:
+    n = {name: round(amount) for name, amount in totals.items()}
+    overhead = n["compaction_input"] + n["compaction_output"]
+    estimated = f" ({n['estimated_requests']:,} with estimated usage)" if n["estimated_requests"] else ""
+    return (
+        f"compaction-proxy: {n['requests']:,} requests{estimated}, {n['input']:,} input tokens "
+        f"({n['cached']:,} cached), {n['output']:,} output tokens\n"
+        f"compaction-proxy: {n['compactions']:,} compactions, which used "
+        f"{overhead:,} tokens; {n['tokens_saved']:,} history tokens not sent"
+    )

@@ -1,0 +1,139 @@
+"""A running proxy: both ports, the upkeep beside them, and an orderly end."""
+
+import asyncio
+import contextlib
+import errno
+import gc
+import logging
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from aiohttp import web
+
+from proxy import catalog, faults
+from proxy.admin.app import admin_app
+from proxy.config import Config, ConfigError
+from proxy.history.tokens import count_text
+from proxy.server.handler import handle
+from proxy.server.service import Service
+from proxy.store.store import Store
+
+T = TypeVar("T")
+log = logging.getLogger("proxy")
+
+_MAX_HEADER_BYTES = 65_536
+_UPKEEP_SECONDS = 1
+_CLOSING_SECONDS = 0.5
+
+
+@dataclass(slots=True)
+class Running:
+    service: Service
+    url: str = ""
+    admin_url: str = ""
+    is_ready: bool = True
+
+
+def run_loop(main: Coroutine[Any, Any, T]) -> T:
+    # A thread that parses or counts then holds up other requests for half a millisecond, not five.
+    sys.setswitchinterval(0.0005)
+    if sys.platform == "win32":
+        return asyncio.run(main)
+    import uvloop
+
+    return uvloop.run(main)
+
+
+@contextlib.asynccontextmanager
+async def running(config: Config) -> AsyncIterator[Running]:
+    """Raises ConfigError or StoreError."""
+    settings = config.settings
+    store = Store(
+        settings.store,
+        secret=settings.secret,
+        other_secrets=settings.other_secrets,
+        retention_days=settings.retention_days,
+        max_bytes=settings.store_max_bytes,
+        cache_bytes=settings.cache_bytes,
+        seconds=settings.store_seconds,
+    )
+    async with contextlib.AsyncExitStack() as stack:
+        await store.open()
+        stack.push_async_callback(store.close)
+        proxy = Running(service := Service(config, store))
+        stack.push_async_callback(service.outbound.close)
+        faults.listeners.append(service.books.fault)
+        stack.callback(faults.listeners.remove, service.books.fault)
+
+        admin = admin_app(settings, store, service.books.metrics, lambda: proxy.is_ready)
+        admin_runner = web.AppRunner(admin, access_log=None, shutdown_timeout=_CLOSING_SECONDS)
+        server = web.Server(
+            partial(handle, service),
+            handler_cancellation=True,
+            auto_decompress=False,
+            access_log=None,
+            max_line_size=_MAX_HEADER_BYTES,
+            max_field_size=_MAX_HEADER_BYTES,
+        )
+        runner = web.ServerRunner(server, shutdown_timeout=_CLOSING_SECONDS)
+        for each in (admin_runner, runner):
+            await each.setup()
+            stack.push_async_callback(each.cleanup)
+        proxy.url = await _listen(runner, settings.host, settings.port, "--port") + "/v1"
+        proxy.admin_url = await _listen(
+            admin_runner, settings.admin_host, settings.admin_port, "--admin-port"
+        )
+
+        threading.Thread(target=_warm_up, daemon=True).start()
+        stack.callback(asyncio.create_task(_keep_up(service)).cancel)
+        stack.push_async_callback(_drain, proxy, runner)
+        yield proxy
+
+
+async def _listen(runner: web.BaseRunner, host: str, port: int, flag: str) -> str:
+    try:
+        await web.TCPSite(runner, host, port, backlog=2048).start()
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise ConfigError(f"Port {port} is in use. Choose another with {flag}.") from None
+        raise ConfigError(f"Cannot listen on {host!r}, port {port}: {error}") from None
+    reachable = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://{f'[{reachable}]' if ':' in reachable else reachable}:{runner.addresses[0][1]}"
+
+
+def _warm_up() -> None:
+    """After the ports are open: most first requests need neither."""
+    catalog.load()
+    count_text("ready")
+    gc.freeze()  # What is loaded by now stays, and need not be traversed again and again.
+
+
+async def _keep_up(service: Service) -> None:
+    while True:
+        await asyncio.sleep(_UPKEEP_SECONDS)
+        await service.engine.jobs.count_unused()
+
+
+async def _drain(proxy: Running, runner: web.BaseRunner) -> None:
+    service, clock = proxy.service, asyncio.get_running_loop().time
+    proxy.is_ready = False
+    await asyncio.sleep(service.settings.drain_seconds)  # for load balancers to notice
+    service.stopping.set()
+    deadline = clock() + service.settings.grace_seconds
+    for site in runner.sites:
+        await site.stop()
+    await _until(lambda: not service.admission.requests, deadline)
+    if service.admission.requests:
+        log.warning("the grace period is over; ending %d requests", service.admission.requests)
+    await runner.cleanup()
+    for tasks in (service.engine.jobs.tasks, service.tasks):
+        await tasks.finish(max(_CLOSING_SECONDS, deadline - clock()))
+
+
+async def _until(condition: Callable[[], bool], deadline: float) -> None:
+    while not condition() and asyncio.get_running_loop().time() < deadline:
+        await asyncio.sleep(0.02)

@@ -1,0 +1,58 @@
+"""Bounds on what is in flight. Beyond them a request is refused, and the process lives."""
+
+import asyncio
+
+from proxy.config import Settings
+from proxy.responses.errors import Refusal
+
+
+class Admission:
+    def __init__(self, settings: Settings) -> None:
+        self.requests = 0
+        self.bytes = 0
+        self.max_requests = settings.max_requests
+        self.max_bytes = settings.max_bytes_in_flight
+        self.max_body_bytes = min(settings.max_body_bytes, settings.max_bytes_in_flight)
+        # A body's size is unknown until it is decompressed, so large ones take turns.
+        self.inflating = asyncio.Lock()
+
+    def check_size(self, size: int) -> None:
+        if size > self.max_body_bytes:
+            message = f"The request body is larger than this proxy's limit of {self.max_body_bytes} bytes."
+            raise Refusal(413, "request_too_large", message)
+
+    def check_room(self, size: int) -> None:
+        if self.bytes + size > self.max_bytes:
+            raise _overloaded("bytes")
+
+
+class Ticket:
+    """One request's share, given back when it ends."""
+
+    __slots__ = ("_admission", "bytes")
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self.bytes = 0
+
+    def __enter__(self) -> "Ticket":
+        if self._admission.requests >= self._admission.max_requests:
+            raise _overloaded("requests")
+        self._admission.requests += 1
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._admission.requests -= 1
+        self.adjust(-self.bytes)
+
+    def take(self, size: int) -> None:
+        self._admission.check_room(size)
+        self.adjust(size)
+
+    def adjust(self, size: int) -> None:
+        self._admission.bytes += size
+        self.bytes += size
+
+
+def _overloaded(what: str) -> Refusal:
+    return Refusal(503, "proxy_overloaded", f"The proxy has too many {what} in flight. Try again shortly.")

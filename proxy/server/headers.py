@@ -1,0 +1,63 @@
+"""Which headers cross the proxy, in each direction."""
+
+from multidict import CIMultiDict, MultiMapping
+
+from proxy.compression import ENCODINGS
+
+Headers = CIMultiDict[str]
+
+_HOP_BY_HOP = (
+    *("Connection", "Keep-Alive", "Proxy-Authenticate", "Proxy-Authorization", "Proxy-Connection"),
+    *("TE", "Trailer", "Transfer-Encoding", "Upgrade"),
+)
+_FOR_THE_PROXY = ("Host", "Expect", "x-compaction", "x-compaction-conversation")
+_ABOUT_THE_BYTES = ("Content-Length", "Content-MD5", "Content-Digest", "Repr-Digest", "Digest")
+_ABOUT_THE_HANDSHAKE = tuple(
+    f"Sec-WebSocket-{name}" for name in ("Key", "Version", "Extensions", "Protocol", "Accept")
+)
+
+
+def to_client(headers: MultiMapping[str]) -> Headers:
+    named = [name.strip() for value in headers.getall("Connection", ()) for name in value.split(",")]
+    return _remove(CIMultiDict(headers), *_HOP_BY_HOP, *named)
+
+
+def to_upstream(headers: MultiMapping[str]) -> Headers:
+    return _remove(to_client(headers), *_FOR_THE_PROXY)
+
+
+def for_new_bytes(headers: Headers) -> Headers:
+    return _remove(headers.copy(), *_ABOUT_THE_BYTES)
+
+
+def for_handshake(headers: Headers) -> Headers:
+    """Each side of a WebSocket negotiates for itself."""
+    return _remove(for_new_bytes(headers), *_ABOUT_THE_HANDSHAKE)
+
+
+def for_side_call(headers: Headers) -> Headers:
+    """The client's credential and routing, on a request that is ours."""
+    # With the client's idempotency key, a provider could answer the client with our summary.
+    own = _remove(for_handshake(headers), "Content-Encoding", "Content-Type", "Idempotency-Key", "Accept")
+    if "responses_websockets" in own.get("OpenAI-Beta", ""):
+        del own["OpenAI-Beta"]
+    own["Accept-Encoding"] = "identity"
+    return own
+
+
+def offer_readable_encodings(headers: Headers) -> None:
+    if offered := headers.get("Accept-Encoding"):
+        entries = offered.split(",")
+        kept = [e for e in entries if e.partition(";")[0].strip().lower() in (*ENCODINGS, "identity")]
+        headers["Accept-Encoding"] = ",".join(kept).strip() or "identity"
+
+
+def encoding_of(headers: MultiMapping[str]) -> str:
+    encoding = headers.get("Content-Encoding", "").strip().lower()
+    return "" if encoding == "identity" else encoding
+
+
+def _remove(headers: Headers, *names: str) -> Headers:
+    for name in names:
+        headers.popall(name, None)
+    return headers

@@ -1,0 +1,41 @@
+"""The provider's frames on their way to one lane."""
+
+import asyncio
+import contextlib
+from collections import deque
+
+from proxy.responses.reply import Event
+
+Frame = tuple[Event, bytes]
+
+_MAX_FRAMES = 256
+
+
+class Inbox:
+    def __init__(self) -> None:
+        self.frames: deque[Frame] = deque()
+        self.handled = asyncio.Event()  # the lane has dealt with every frame, and waits for more
+        self._news = asyncio.Event()
+
+    async def put(self, frame: Frame) -> None:
+        self.frames.append(frame)
+        self.handled.clear()
+        self._news.set()
+        if len(self.frames) > _MAX_FRAMES:  # A slow client slows the provider, and fills no memory.
+            await self.handled.wait()
+
+    def wake(self) -> None:
+        self._news.set()
+
+    async def get(self, until: float | None = None) -> Frame | None:
+        """None if the lane was woken, or the loop's clock has reached `until`."""
+        if not self.frames:
+            self.handled.set()
+            self._news.clear()
+            if until is None:
+                await self._news.wait()
+            else:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout_at(until):
+                        await self._news.wait()
+        return self.frames.popleft() if self.frames else None

@@ -1,0 +1,223 @@
+"""One lane of a WebSocket: its responses, one after another, each on the common request path."""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections import deque
+from collections.abc import AsyncIterator
+
+from aiohttp import WSCloseCode
+
+from proxy import faults
+from proxy.history.outline import History
+from proxy.responses import wire
+from proxy.responses.amend import Amendment, events_of
+from proxy.responses.body import read_body
+from proxy.responses.errors import Refusal
+from proxy.responses.reply import Reply
+from proxy.responses.wire import as_text
+from proxy.server.connection import Connection
+from proxy.server.exchange import Exchange, read_request
+from proxy.server.inbox import Frame, Inbox
+from proxy.server.steps import WHOLE_REPLY, Forward, Step
+from proxy.server.visit import Visit
+
+_MAX_WAITING_FRAMES = 1024
+_SUCCESSOR_SECONDS = 5
+# A client that begins anew rarely goes back, so beyond this its earlier chains are let go.
+_ABANDONED_CHAIN_BYTES = 4 << 20
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Request:
+    sent: History
+    previous_id: str
+
+
+class Lane:
+    def __init__(self, connection: Connection, name: str) -> None:
+        self._connection, self._name = connection, name
+        self.inbox = Inbox()
+        self._waiting: deque[Request | bytes] = deque()  # requests, and other frames that came behind them
+        self._settings = b""  # of the last request, which a successor inherits
+        self._response_ids: list[str] = []
+        self._last_id = self._abandoned_id = ""
+        self._has_spoken = False  # the client has sent other frames since the request in flight
+        self.visit: Visit | None = None
+        self.is_in_flight = False
+        self.is_echoed = False  # the provider has named this lane in an event
+        self.task = asyncio.create_task(self._work())
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.visit or self._waiting or self.inbox.frames)
+
+    def enqueue(self, request: Request) -> None:
+        """Raises Refusal."""
+        if len(self._waiting) >= _MAX_WAITING_FRAMES:
+            raise Refusal(503, "proxy_overloaded", "Too many requests are waiting on this stream.")
+        self._connection.ticket.take(len(request.sent.body.data))
+        self._waiting.append(request)
+        self.inbox.wake()
+
+    async def send_in_order(self, data: bytes) -> None:
+        """Raises Refusal."""
+        if (self.visit or self._waiting) and not self.is_in_flight:
+            self._connection.ticket.take(len(data))
+            self._waiting.append(data)
+        else:
+            self._has_spoken = True
+            await self._connection.to_upstream(data)
+
+    async def _work(self) -> None:
+        try:
+            while True:
+                await self._next()
+        except ConnectionError:
+            pass  # The session sees the same, and ends.
+        except Exception as error:
+            faults.survived("request", error)
+            await self._connection.client.close(code=WSCloseCode.INTERNAL_ERROR)
+
+    async def _next(self) -> None:
+        await self._send_other_frames()
+        steering, request, until = self._connection.steering, next(iter(self._waiting), None), None
+        if isinstance(request, Request) and not self.inbox.frames:
+            if request.previous_id == self._last_id or not steering.expects_successor(self._last_id):
+                self._waiting.popleft()
+                await self._respond(request)
+                return self._connection.ticket.adjust(-len(request.sent.body.data))
+            # The provider is about to begin a response by itself, which must not be taken for this one's.
+            until = asyncio.get_running_loop().time() + _SUCCESSOR_SECONDS
+        if frame := await self._receive(until):
+            if not await self._follow_successor(frame):
+                await self._connection.to_client(frame[1])
+        elif until and until <= asyncio.get_running_loop().time():
+            steering.applied(self._last_id)
+
+    async def _send_other_frames(self) -> None:
+        while self._waiting and isinstance(data := self._waiting[0], bytes):
+            self._waiting.popleft()
+            self._connection.ticket.adjust(-len(data))
+            self._has_spoken = True
+            await self._connection.to_upstream(data)
+
+    @contextlib.asynccontextmanager
+    async def _exchange(self) -> AsyncIterator[tuple[Exchange, Visit]]:
+        connection = self._connection
+        visit = self.visit = connection.new_visit()
+        try:
+            yield Exchange(connection.service, connection.caller, visit, connection.links), visit
+        except Refusal as refusal:
+            visit.refused(refusal)
+            await connection.refuse(self._name, refusal)
+        finally:
+            visit.close()
+            self.visit, self.is_in_flight = None, False
+        connection.count_links()
+
+    async def _respond(self, request: Request) -> None:
+        connection, body = self._connection, request.sent.body
+        self._settings = body.edited({"input": None})
+        if not request.previous_id and connection.links.currsize > _ABANDONED_CHAIN_BYTES:
+            while self._response_ids:
+                connection.links.pop(self._response_ids.pop(), None)
+        async with self._exchange() as (exchange, visit):
+            # A handshake's `now` is for its first real request.
+            if connection.caller.override == "now" and bytes(body.raw("generate")) != b"false":
+                connection.caller = dataclasses.replace(connection.caller, override="")
+            queued = connection.steering.queued(request.previous_id)
+            step: Step = await connection.patiently(self._name, exchange.begin(request.sent, queued))
+            while isinstance(step, Forward):
+                visit.forwarding()
+                self.is_in_flight, self._has_spoken = True, False
+                await connection.to_upstream(body.data if step.body is None else step.body)
+                await self._send_other_frames()
+                reply = Reply()
+                held = await connection.patiently(self._name, self._hold(reply, visit, step.hold))
+                again = (
+                    await connection.patiently(self._name, exchange.recover(reply))
+                    if reply.is_final
+                    else None
+                )
+                if not again:
+                    await self._release(exchange, reply, held, step.amendment)
+                    return connection.steering.applied(request.previous_id if reply.was_accepted else "")
+                step, self._abandoned_id = again, reply.id or self._abandoned_id
+            self._response_ids.append(step.response["id"])
+            for event in events_of(step.response):
+                await connection.tell(self._name, event)
+
+    async def _follow_successor(self, frame: Frame) -> bool:
+        connection, (event, data) = self._connection, frame
+        target = as_text(event.response and event.response.previous_response_id)
+        if event.type != "response.created" or not (queued := connection.steering.queued(target)):
+            return False
+        connection.steering.applied(target)
+        changes = {"previous_response_id": wire.dumps(target), "input": b"[%s]" % queued}
+        sent = await read_request(
+            connection.service, connection.caller, read_body(self._settings).edited(changes)
+        )
+        async with self._exchange() as (exchange, _):
+            self.is_in_flight, self._has_spoken, reply = True, False, Reply()
+            await exchange.adopt(sent)
+            reply.take_event(event, data)
+            await self._release(exchange, reply, [data], None)
+        return True
+
+    async def _hold(self, reply: Reply, visit: Visit, seconds: float) -> list[bytes]:
+        """Gather events until output begins, the reply ends or time is up."""
+        held, until, clock = [], None, asyncio.get_running_loop().time
+        while not reply.is_final and (seconds == WHOLE_REPLY or not reply.has_begun):
+            if data := await self._take(reply, until):
+                visit.answering()
+                held.append(data)
+                until = until or (None if seconds == WHOLE_REPLY else clock() + seconds)
+            if until and until <= clock():
+                break
+        return held
+
+    async def _release(
+        self, exchange: Exchange, reply: Reply, due: list[bytes], amendment: Amendment | None
+    ) -> None:
+        connection = self._connection
+        while True:
+            # Once the client has sent other frames, an error may be about one of those.
+            is_in_doubt = self._has_spoken and reply.id and not reply.state and not self._waiting
+            if has_ended := reply.is_final and not is_in_doubt:
+                await exchange.finish(reply)
+                self._last_id = reply.id or self._last_id
+                self._response_ids += [reply.id] if reply.id in connection.links else []
+            for data in due:
+                amended = amendment.applied_to(data) if amendment else None
+                for frame in map(wire.dumps, amended) if amended else (data,):
+                    await connection.to_client(frame)
+            if has_ended:
+                return
+            due = [data] if (data := await self._take(reply, None)) else []
+
+    async def _take(self, reply: Reply, until: float | None) -> bytes:
+        """The next frame, if it belongs to this reply. One that does not is passed on."""
+        if not (frame := await self._receive(until)):
+            return b""
+        event, data = frame
+        is_late = self._last_id and not reply.id and event.response and event.response.id == self._last_id
+        if (is_late and event.type == "response.failed") or event.type.startswith("response.steer."):
+            await self._connection.to_client(data)
+            return b""
+        if event.type not in ("error", "response.failed"):
+            reply.error = None
+        reply.take_event(event, data)
+        return data
+
+    async def _receive(self, until: float | None) -> Frame | None:
+        if not (frame := await self.inbox.get(until)):
+            return None
+        event, data = frame
+        if event.type.startswith("response.steer."):
+            self._connection.steering.observe(event.type, data)
+        # An error event may be followed by the end of the attempt that it was about.
+        is_abandoned = (
+            event.type == "response.failed" and event.response and event.response.id == self._abandoned_id
+        )
+        return None if is_abandoned and self._abandoned_id else frame

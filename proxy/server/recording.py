@@ -1,0 +1,69 @@
+"""What is kept of a response, so that a later request can chain from it."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from proxy.compaction.measure import Position
+from proxy.compaction.ports import Turn
+from proxy.responses import wire
+from proxy.responses.wire import Json
+from proxy.server.resolve import LocalLinks, Resolved
+from proxy.store.chains import Chains, Link, ancestors_through
+
+_MAX_ID_CHARACTERS = 2000
+
+
+@dataclass(slots=True)
+class Recorder:
+    chains: Chains
+    local: LocalLinks | None
+    resolved: Resolved
+    turn: Turn
+
+    @property
+    def may_store_content(self) -> bool:
+        is_private = self.resolved.sent.get("store") is False or self.resolved.previous_id in (
+            self.local or ()
+        )
+        return self.turn.policy.record and not is_private
+
+    async def record(self, link: Link, position: Position | None, output: list[Json]) -> None:
+        """`link` holds all but the content."""
+        resolved, scope = self.resolved, self.turn.scope
+        if not link.id or len(link.id) > _MAX_ID_CHARACTERS:
+            return
+        stores = self.may_store_content
+        if resolved.is_whole and (stores or self.local is not None):
+            link = self._with_input(link, position if stores else None)
+            link = msgspec.structs.replace(link, output=wire.join(map(wire.dumps, output)))
+        if resolved.conversation_id:
+            size = Link(id=resolved.conversation_id, label=link.label, tokens=link.tokens)
+            await self.chains.record(scope.tenant, scope.conversation, size)
+        if self.local is not None and not stores:
+            self.local[link.id] = link
+        elif link.has_content or link.unbooked or resolved.previous_id:
+            await self.chains.record(scope.tenant, scope.conversation, link)
+
+    def _with_input(self, link: Link, position: Position | None) -> Link:
+        resolved, history = self.resolved, self.turn.history
+        body, leading = history.body, history.outline.leading
+        link = msgspec.structs.replace(link, has_content=True)
+        if resolved.previous_id and not resolved.was_opened:
+            ancestors = ancestors_through(resolved.previous_id, resolved.parent)
+            return msgspec.structs.replace(link, ancestors=ancestors, input=resolved.delta)
+        # A client that resends its history is recorded by what it added, too.
+        last = position.last if position else None
+        if position and last and last.recorded_as and position.marked == last.count:
+            parent = self.chains.cached(self.turn.scope.tenant, last.recorded_as)
+            is_same_context = last.context_digest == history.context_digest()
+            return msgspec.structs.replace(
+                link,
+                ancestors=ancestors_through(last.recorded_as, parent),
+                extends_input=True,
+                leading=None if is_same_context else bytes(body.run(0, leading)),
+                input=bytes(body.run(position.marked)),
+            )
+        return msgspec.structs.replace(
+            link, leading=bytes(body.run(0, leading)), input=bytes(body.run(leading))
+        )

@@ -1,0 +1,76 @@
+"""Turns whatever a client sent into a whole history: a string, a chain, or our own compaction items."""
+
+from dataclasses import dataclass
+
+from cachetools import LRUCache
+
+from proxy.background import offload
+from proxy.history.outline import History
+from proxy.responses import wire
+from proxy.responses.body import Body, read_body
+from proxy.responses.items import Kind, message
+from proxy.server.caller import Caller
+from proxy.server.sealed import open_items
+from proxy.server.service import Service
+from proxy.store.chains import Link
+
+LocalLinks = LRUCache[str, Link]
+
+_INLINE_BYTES = 1 << 20
+
+
+@dataclass(slots=True)
+class Resolved:
+    sent: Body
+    history: History
+    is_whole: bool = True  # otherwise the provider holds what came before, and `history` is the rest
+    previous_id: str = ""
+    conversation_id: str = ""
+    parent: Link | None = None  # of the previous response, or of the conversation
+    delta: bytes = b""  # what a chained request adds
+    was_opened: bool = False  # it held compaction items of ours
+    label: str = ""  # inherited from the chain or an item
+
+
+async def resolve(
+    service: Service, caller: Caller, sent: History, local: LocalLinks | None, steering: bytes = b""
+) -> Resolved:
+    """`steering` is input that the provider holds, and will put before this request's. Raises Refusal."""
+    body, chains = sent.body, service.store.chains
+    resolved = Resolved(body, sent, previous_id=body.text("previous_response_id"))
+    if conversation := body.get("conversation"):
+        resolved.conversation_id = wire.as_text(wire.as_object(conversation).get("id") or conversation)
+        resolved.parent = await chains.get(caller.tenant, resolved.conversation_id)
+        resolved.is_whole = False
+    elif resolved.previous_id:
+        chain = await chains.resolve(caller.tenant, resolved.previous_id, local)
+        resolved.parent, resolved.label = (chain.head, chain.head.label) if chain else (None, "")
+        resolved.is_whole = bool(chain and chain.runs is not None)
+        if chain and chain.runs is not None:
+            resolved.delta = wire.join([steering, items_of(body.raw("input"))])
+            unchained = read_body(body.edited({"previous_response_id": None, "input": b"[]"}))
+            resolved.history = await _read(service, caller, unchained, [*chain.runs, resolved.delta])
+    elif not body.has_item_array and (items := items_of(body.raw("input"))):
+        resolved.history = await _read(service, caller, body, [items])
+
+    history = resolved.history
+    if Kind.SEALED in history.outline.kinds:
+        cipher, limit = service.store.vault.keyring.cipher, service.admission.max_body_bytes
+        opened = await offload(len(history.body.data) > _INLINE_BYTES, open_items, cipher, history, limit)
+        resolved.history = await _read(service, caller, history.body, opened.runs)
+        resolved.was_opened, resolved.label = True, opened.label
+    return resolved
+
+
+def items_of(raw_input: wire.Bytes) -> bytes:
+    """The run that an `input` field stands for. Raises Unreadable."""
+    if raw_input[:1] == b"[":
+        return bytes(raw_input[1:-1]).strip()
+    value = wire.loads(raw_input) if raw_input else None
+    if not isinstance(value, str | None):
+        raise wire.Unreadable("input is neither text nor a list")
+    return b"" if value is None else wire.dumps(message("user", value))
+
+
+async def _read(service: Service, caller: Caller, body: Body, runs: list[wire.Bytes]) -> History:
+    return await service.memo.read(body.with_input(runs), caller.tenant_key, caller.label)

@@ -1,0 +1,72 @@
+"""The last phase of a request: learn from the reply, book its usage, and record it for chaining."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from proxy.accounting.bill import entry_of
+from proxy.compaction.engine import Plan
+from proxy.compaction.learning import learn
+from proxy.responses.reply import Reply
+from proxy.server.recording import Recorder
+from proxy.server.service import Service
+from proxy.store.chains import Link
+
+
+@dataclass(slots=True, frozen=True)
+class Sent:
+    """How a request went upstream in the end."""
+
+    plan: Plan
+    route: str
+    continues_chain: bool
+    may_prepare: bool
+    had_overflowed: bool
+
+
+async def settle(service: Service, recorder: Recorder, sent: Sent, reply: Reply) -> None:
+    turn, resolved, plan, books = recorder.turn, recorder.resolved, sent.plan, service.books
+    if sent.route == "input_tokens":
+        return
+    entry = entry_of(turn, plan)
+    is_running = bool(reply.id) and not reply.is_final and resolved.sent.get("background") is True
+    if sent.route == "compact" or not (reply.was_accepted or is_running):
+        if reply.usage:
+            books.answered(entry, reply.usage, reply.withheld, turn.models)
+        return
+
+    recorded_as = reply.id if recorder.may_store_content else ""
+    usage = await learn(
+        service.engine, turn, plan, reply, recorded_as=recorded_as, may_prepare=sent.may_prepare
+    )
+    if usage.estimated and resolved.parent and not resolved.is_whole:
+        usage = msgspec.structs.replace(usage, input=usage.input + resolved.parent.tokens)
+    # A warm-up that reports no usage was not billed.
+    if not is_running and (reply.usage or resolved.sent.get("generate") is not False):
+        books.answered(entry, usage, reply.withheld, turn.models)
+    if sent.had_overflowed:
+        books.metrics.add("overflows_recovered", books.who(entry.model, entry.team, entry.cohort))
+
+    parent = resolved.parent if sent.continues_chain else None
+    link = Link(
+        id=reply.id,
+        label=turn.label,
+        tokens=usage.input + usage.output,
+        checkpoint_id=parent.checkpoint_id if parent else plan.position.checkpoint_id,
+        shown_previous_id="" if sent.continues_chain else resolved.previous_id,
+        unbooked=msgspec.msgpack.encode(entry) if is_running else b"",
+    )
+    await recorder.record(link, plan.position, reply.output)
+
+
+async def record_served(recorder: Recorder, response_id: str, run: bytes) -> None:
+    """The provider has never heard of a response that we wrote, so a chain from it starts anew."""
+    turn = recorder.turn
+    leading = bytes(turn.history.body.run(0, turn.history.outline.leading))
+    link = Link(
+        id=response_id, label=turn.label, has_content=True, leading=leading, input=run, is_upstream=False
+    )
+    if recorder.may_store_content:
+        await recorder.chains.record(turn.scope.tenant, turn.scope.conversation, link)
+    elif recorder.local is not None:
+        recorder.local[link.id] = link

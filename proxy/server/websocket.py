@@ -1,0 +1,184 @@
+"""A WebSocket: the two handshakes, frames to and from each lane, and the close."""
+
+import asyncio
+import contextlib
+
+import aiohttp
+from aiohttp import WSCloseCode, WSMsgType, web
+from aiohttp.http_websocket import WSMessageTextBytes
+
+from proxy.responses import wire
+from proxy.responses.errors import Refusal
+from proxy.responses.reply import read_event
+from proxy.server import headers as header_rules
+from proxy.server.admission import Ticket
+from proxy.server.caller import Caller
+from proxy.server.connection import ClientSocket, Connection
+from proxy.server.exchange import read_request
+from proxy.server.lane import Lane, Request
+from proxy.server.outbound import UpstreamSocket
+from proxy.server.service import Service
+from proxy.server.visit import Visit
+
+_MAX_LANES = 64
+_DATA = (WSMsgType.TEXT, WSMsgType.BINARY)
+_SETTLE_SECONDS = 5
+_QUIET_POLL_SECONDS = 0.05
+
+
+async def serve_socket(
+    service: Service, request: web.BaseRequest, caller: Caller, visit: Visit, ticket: Ticket
+) -> web.StreamResponse:
+    offered = [name.strip() for name in request.headers.get("Sec-WebSocket-Protocol", "").split(",") if name]
+    if not web.WebSocketResponse(protocols=offered).can_prepare(request):
+        raise Refusal(400, "invalid_handshake", "The WebSocket handshake is not valid.")
+    headers = header_rules.for_handshake(caller.headers)
+    upstream = await service.outbound.open_socket(caller.destination.url(), headers, offered)
+    try:
+        client: ClientSocket = web.WebSocketResponse(
+            protocols=[upstream.protocol] if upstream.protocol else [],
+            max_msg_size=service.admission.max_body_bytes,
+            compress=False,
+            decode_text=False,
+        )
+        # aiohttp has no public way to the headers of a handshake.
+        client.headers.extend(header_rules.for_handshake(header_rules.to_client(upstream._response.headers)))
+        is_managed = caller.destination.path.rstrip("/") == "/responses"
+        if is_managed and _may_apply_checkpoints(service, caller):
+            client.headers["x-reasoning-included"] = "true"
+        await client.prepare(request)
+        visit.outcome = "ok"
+        await _Session(Connection(service, caller, ticket, client, upstream), is_managed).run(request)
+        return client
+    finally:
+        upstream._response.close()
+
+
+def _may_apply_checkpoints(service: Service, caller: Caller) -> bool:
+    """The handshake is the only place for that header, and it comes before the model is known."""
+    config = service.config
+    policies = [caller.policy(config, model) for model in {"", *(rule.match.model for rule in config.rules)}]
+    return any(
+        p.mode in ("on", "drain") and not (caller.override == "off" and p.allow_override) for p in policies
+    )
+
+
+class _Session:
+    def __init__(self, connection: Connection, is_managed: bool) -> None:
+        self._connection = connection
+        self._is_managed = is_managed
+        self._lanes: dict[str, Lane] = {}
+
+    async def run(self, request: web.BaseRequest) -> None:
+        connection = self._connection
+        client, upstream = connection.client, connection.upstream
+        tasks = [
+            asyncio.create_task(work) for work in (self._from_client(), self._from_upstream(), self._stop())
+        ]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            code, reason = next(task for task in tasks if task in done).result()
+        except asyncio.CancelledError:
+            # aiohttp cancels a handler as soon as its client has gone, even in good order.
+            connection.service.tasks.start(_close(upstream, client.close_code or WSCloseCode.GOING_AWAY, ""))
+            await asyncio.sleep(0)
+            raise
+        finally:
+            for task in (*tasks, *(lane.task for lane in self._lanes.values())):
+                task.cancel()
+        if code == WSCloseCode.ABNORMAL_CLOSURE:
+            if request.transport:
+                request.transport.close()
+            return
+        await asyncio.wait(
+            [connection.service.tasks.start(_close(s, code, reason)) for s in (upstream, client)]
+        )
+
+    async def _from_client(self) -> tuple[int, str]:
+        connection = self._connection
+        with contextlib.suppress(ConnectionError):
+            while (frame := await connection.client.receive()).type in _DATA:
+                if frame.type is WSMsgType.TEXT and self._is_managed:
+                    await self._dispatch(frame.data)
+                else:
+                    await connection.upstream.send_frame(frame.data, frame.type)
+            return _ending(frame)
+        return WSCloseCode.ABNORMAL_CLOSURE, ""
+
+    async def _dispatch(self, data: bytes) -> None:
+        connection = self._connection
+        sent = await read_request(connection.service, connection.caller, data)
+        kind = name = previous_id = ""
+        with contextlib.suppress(wire.Unreadable):
+            if sent is not None:
+                kind, name, previous_id = map(sent.body.text, ("type", "stream_id", "previous_response_id"))
+                if kind == "response.steer":
+                    connection.steering.submitted(sent.body)
+        try:
+            if sent is not None and kind == "response.create":
+                self._lane_named(name).enqueue(Request(sent, previous_id))
+            elif name in self._lanes and kind != "response.steer":
+                await self._lanes[name].send_in_order(data)
+            else:
+                await connection.to_upstream(data)
+        except Refusal as refusal:
+            visit = connection.new_visit()
+            visit.refused(refusal)
+            visit.close()
+            await connection.refuse(name, refusal)
+
+    def _lane_named(self, name: str) -> Lane:
+        if name not in self._lanes:
+            if len(self._lanes) >= _MAX_LANES:
+                message = f"The proxy allows {_MAX_LANES} streams on one connection."
+                raise Refusal(400, "websocket_stream_limit_reached", message)
+            self._lanes[name] = Lane(self._connection, name)
+        return self._lanes[name]
+
+    async def _from_upstream(self) -> tuple[int, str]:
+        connection = self._connection
+        with contextlib.suppress(ConnectionError):
+            while (frame := await connection.upstream.receive()).type in _DATA:
+                if frame.type is WSMsgType.TEXT and self._lanes:
+                    event = read_event(frame.data)
+                    if lane := self._lane_of(wire.as_text(event.stream_id)):
+                        await lane.inbox.put((event, frame.data))
+                        continue
+                await connection.client.send_frame(frame.data, frame.type)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_SETTLE_SECONDS):
+                    for lane in list(self._lanes.values()):
+                        await lane.inbox.handled.wait()  # What has arrived goes out before the close.
+                        if lane.visit and lane.visit.outcome == "cancelled":
+                            lane.visit.outcome = "upstream_error"
+            return _ending(frame)
+        return WSCloseCode.ABNORMAL_CLOSURE, ""
+
+    def _lane_of(self, name: str) -> Lane | None:
+        lane = self._lanes.get(name)
+        if lane and name:
+            lane.is_echoed = True
+        elif not name and not (lane and lane.is_in_flight):
+            # The refusal of a lane names none, and some providers never do.
+            return next(
+                (other for other in self._lanes.values() if other.is_in_flight and not other.is_echoed), lane
+            )
+        return lane
+
+    async def _stop(self) -> tuple[int, str]:
+        await self._connection.service.stopping.wait()
+        while any(lane.is_busy for lane in self._lanes.values()):
+            await asyncio.sleep(_QUIET_POLL_SECONDS)
+        return WSCloseCode.SERVICE_RESTART, "The proxy is restarting."
+
+
+def _ending(frame: aiohttp.WSMessage | WSMessageTextBytes) -> tuple[int, str]:
+    if frame.type is WSMsgType.CLOSE:
+        return frame.data or WSCloseCode.OK, frame.extra or ""
+    is_protocol_error = frame.type is WSMsgType.ERROR and isinstance(frame.data, aiohttp.WebSocketError)
+    return (frame.data.code if is_protocol_error else WSCloseCode.ABNORMAL_CLOSURE), ""
+
+
+async def _close(socket: UpstreamSocket | ClientSocket, code: int, reason: str) -> None:
+    if code != WSCloseCode.ABNORMAL_CLOSURE:
+        await socket.close(code=code, message=reason.encode())
