@@ -1,0 +1,191 @@
+"""The eight invariants, judged from outside: by what the client and the provider saw, and by nothing else."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from tests.standin import count_tokens
+from tests.standin.items import text_of
+from tests.standin.tokens import measure_item
+from tests.standin.wire import DECODERS
+from tests.stress.agent import ENVIRONMENT, Trail
+from tests.stress.records import CONTENT, CREDENTIAL, HANDOFF, marks_in
+from tests.stress.transport import events_in, parse
+from tests.stress.witness import WINDOWS
+
+TRANSPARENT, STABLE, VALID, LIVE = "transparent", "stable", "valid", "context is live"
+PERSISTED, FAIL_OPEN, PAID_ONCE, PRIVATE = "persist, then use", "fail open", "paid once", "private"
+
+# Under this, no window or limit of the simulation gives a reason to rewrite a history.
+_SURELY_FITS = min(WINDOWS.values()) * 4 // 10
+_INJECTED_FAULTS = ("store", "summarizer")
+_SECRETS = tuple(word.encode() for word in (CONTENT, HANDOFF, CREDENTIAL))
+
+
+@dataclass
+class Violation:
+    invariant: str
+    what: str
+    attempt: object = None
+
+    def __str__(self):
+        return f"[{self.invariant}] {self.what}"
+
+
+class Judge:
+    def __init__(self):
+        self.deployment = None
+        self.violations, self.seen = [], Counter()
+
+    def require(self, holds, invariant, what, attempt=None):
+        self.seen[f"checks of {invariant}"] += 1
+        if not holds:
+            self.violations.append(Violation(invariant, what, attempt))
+
+    def attempt(self, attempt, trail):
+        """Returns the branch's new trail."""
+        self._ended_well(attempt)
+        self._reply_is_the_providers(attempt)
+        for call in attempt.calls:
+            self._only_input_changed(attempt, call)
+        calls = [call for call in attempt.calls if call.digests and not call.rejection]
+        if not calls:
+            return trail
+        content, handoffs = marks_in(calls[-1].input)
+        self._context_is_live(attempt, calls[-1], content)
+        self._handoffs_are_its_own(attempt, content, handoffs)
+        return self._extends(attempt, calls[-1], frozenset(handoffs), trail)
+
+    def call(self, call, attempt):
+        """Any call that has ended, including those that outlive their attempt."""
+        self.require(call.overflow or not call.rejection, VALID, f"refused: {call.rejection}", attempt)
+        self.require(call.headers["Authorization"] == attempt.key, PRIVATE, "another's credential", attempt)
+        if not call.side:
+            return
+        same = all(call.body.get(name) == attempt.body[name] for name in ("instructions", "tools"))
+        self.require(same, LIVE, "a side call had other instructions or tools", attempt)
+        was_killed = attempt.replica.outages.since(attempt.began)
+        is_whole = was_killed or call.is_spoiled or not call.cancelled
+        self.require(is_whole, PAID_ONCE, "a compaction was given up", attempt)
+
+    def conversation(self, conversation):
+        first = {}
+        for compaction in conversation.compactions.values():
+            earlier = first.get(compaction.about)
+            first[compaction.about] = compaction
+            since = (earlier or compaction).attempt.began
+            is_excused = not earlier or earlier.is_spoiled or self._was_shaken(since, conversation)
+            is_excused = is_excused or earlier.attempt.replica.outages.since(since)
+            what = f"one history was compacted twice ({compaction.about[3]})"
+            self.require(is_excused, PAID_ONCE, what, compaction.attempt)
+
+    def log_line(self, line, fault):
+        is_clean = (
+            fault in _INJECTED_FAULTS if fault else not any(w in line for w in ("Traceback", " ERROR "))
+        )
+        self.require(is_clean, FAIL_OPEN, f"a fault of the proxy's own: {line}")
+        self.exposed(line.encode(), "the log")
+
+    def exposed(self, data, where):
+        found = [word for word in _SECRETS if word in data]
+        self.require(not found, PRIVATE, f"{found} can be read in {where}")
+
+    def _was_shaken(self, since, conversation):
+        began = next(iter(conversation.attempts.values())).began
+        return self.deployment.may_have_forgotten(since) or self.deployment.losses.since(began)
+
+    def _ended_well(self, attempt):
+        if attempt.is_spoiled or attempt.has_hung_up or attempt.replica.outages.since(attempt.began):
+            return
+        what = f"the turn ended: {attempt.status} {b''.join(attempt.received)[-300:]}"
+        self.require(attempt.succeeded, FAIL_OPEN, what, attempt)
+
+    def _reply_is_the_providers(self, attempt):
+        previous_id = attempt.body.get("previous_response_id")
+        if attempt.is_socket:
+            if not attempt.succeeded:
+                return
+            written, received = attempt.written[-len(attempt.received) :], attempt.received
+            is_whole = parse(received[0]).get("type") == "response.created"
+            self.require(is_whole, TRANSPARENT, "the first frames were lost", attempt)
+        elif "x-request-id" in attempt.reply_headers or attempt.succeeded:
+            head = attempt.status, attempt.reply_headers.get("x-request-id")
+            same = head == (attempt.written_status, attempt.written_id)
+            self.require(same, TRANSPARENT, f"the status or headers changed: {head}", attempt)
+            written, received = b"".join(attempt.written), b"".join(attempt.received)
+        else:
+            return
+        was_cut = previous_id and attempt.calls and "previous_response_id" not in attempt.calls[-1].body
+        if not was_cut:
+            same = received == written if attempt.succeeded else written.startswith(received)
+            self.require(same, TRANSPARENT, "the reply's bytes changed", attempt)
+        elif attempt.succeeded:
+            theirs, ours = (
+                [*map(parse, r)] if attempt.is_socket else events_in(r) for r in (written, received)
+            )
+            for event in theirs:
+                event.get("response", {})["previous_response_id"] = previous_id
+            self.require(ours == theirs, TRANSPARENT, "a cut chain's reply changed", attempt)
+
+    def _only_input_changed(self, attempt, call):
+        free = {"input": None, "previous_response_id": None, "context_management": None}
+        self.require(call.body | free == attempt.body | free, TRANSPARENT, "a field changed", attempt)
+        if call.body["input"] == attempt.body["input"]:
+            self.require(call.raw == attempt.sent, TRANSPARENT, "the request's bytes changed", attempt)
+        elif "previous_response_id" not in attempt.body:
+            sent, got = map(DECODERS[attempt.encoding or "identity"], (attempt.sent, call.raw))
+            start, end = sent.index(b'"input"') + 7, sent.rindex(b"]") + 1
+            same = got.startswith(sent[:start]) and got.endswith(sent[end:])
+            self.require(same, TRANSPARENT, "bytes outside the input changed", attempt)
+
+    def _context_is_live(self, attempt, call, content):
+        history = attempt.history
+        same = text_of(call.input[0]) == text_of(history[0])
+        self.require(same, LIVE, "the leading context is not this request's", attempt)
+        asked = [item for item in history if item.get("role") == "user"]
+        environments = [item for item in asked if text_of(item).startswith(ENVIRONMENT)]
+        task = next(item for item in reversed(asked) if item not in environments)
+        self.require(marks_in(task)[0] <= content, LIVE, "the live task is missing", attempt)
+        if environments:
+            is_there = text_of(environments[-1]) in map(text_of, call.input)
+            self.require(is_there, LIVE, "the newest environment is missing", attempt)
+        if call_id := history[-1].get("call_id"):
+            is_there = any(item.get("call_id") == call_id for item in call.input)
+            self.require(is_there, VALID, "a result that the model has not seen is missing", attempt)
+
+    def _handoffs_are_its_own(self, attempt, content, numbers):
+        held = marks_in(attempt.history)[0]
+        self.require(content <= held, LIVE, "content that the client does not hold was sent", attempt)
+        for handoff in map(attempt.conversation.handoffs.get, numbers):
+            is_own = handoff is not None and handoff.key == attempt.key
+            self.require(is_own, PRIVATE, "a handoff of another tenant or conversation was sent", attempt)
+            if is_own:
+                self.require(not handoff.is_spoiled, PERSISTED, "a failed call's handoff was used", attempt)
+                self.require(handoff.knows <= held, LIVE, "a handoff knows of undone work", attempt)
+
+    def _extends(self, attempt, call, handoffs, trail):
+        """Each input extends the one before, unless a compaction made a new handoff or freed tokens."""
+        conversation, history = attempt.conversation, attempt.history
+        before = trail or Trail(length=1)
+        added = [measure_item(item) for item in history[before.length :]]
+        expected = before.digests + [digest for digest, _ in added]
+        would_be = before.tokens + sum(tokens for _, tokens in added)
+        digests, tokens = call.digests[1:], count_tokens(call.input[1:])
+        is_extension = digests == expected
+        now = Trail(len(history), digests, tokens, handoffs, before.earlier | handoffs, False, attempt.began)
+        now.is_first_use = bool(handoffs - before.earlier)
+        self.seen["requests under a checkpoint"] += len(call.input) != len(history)
+        if would_be < _SURELY_FITS and not conversation.has_asked and not before.digests:
+            self.require(is_extension, TRANSPARENT, "a short history was rewritten", attempt)
+        if not trail:
+            return now
+        is_new = now.is_first_use or (tokens < would_be and handoffs <= before.handoffs)
+        if not (is_extension or is_new) and self._was_shaken(before.began, conversation):
+            self.seen["breaks excused by a lost checkpoint"] += 1
+            return now
+        self.seen["new checkpoints"] += not is_extension
+        what = (
+            f"the input did not extend the last: {would_be} tokens and handoffs {set(before.handoffs)} "
+            f"became {tokens} and {set(handoffs)}"
+        )
+        self.require(is_extension or is_new, PERSISTED if before.is_first_use else STABLE, what, attempt)
+        return now

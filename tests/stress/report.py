@@ -1,0 +1,53 @@
+"""Samples and violations, in words."""
+
+from tests.standin.items import text_of
+from tests.stress.records import CONTENT
+
+HEADING = "requests  seconds  memory MB  tasks  sockets  store MB"
+
+
+def row(sample):
+    return (
+        f"{sample.requests:8}  {sample.seconds:7.0f}  {sample.memory / 1e6:9.1f}  {sample.tasks:5}  "
+        f"{sample.sockets:7}  {sample.store / 1e6:8.1f}"
+    )
+
+
+def story(violation):
+    """The violation, and the last requests of its conversation."""
+    lines = [str(violation)]
+    if culprit := violation.attempt:
+        attempts = list(culprit.conversation.attempts.values())[: culprit.number + 1]
+        lines += [line for attempt in attempts[-4:] for line in _told(attempt)]
+    return "\n".join(lines)
+
+
+def _told(attempt):
+    facts = [attempt.headers["x-attempt"], attempt.headers["thread-id"], attempt.body["model"]]
+    facts += [f"{attempt.began:.2f}s", f"port {attempt.replica and attempt.replica.port}", attempt.key[-3:]]
+    notes = {
+        "websocket": attempt.is_socket,
+        "chained": "previous_response_id" in attempt.body,
+        "now": "x-compaction" in attempt.headers,
+        "spoiled": attempt.is_spoiled,
+        f"hung up at {attempt.hang_up_at}": attempt.has_hung_up,
+        "succeeded": attempt.succeeded,
+    }
+    yield "  " + ", ".join(facts + [note for note, holds in notes.items() if holds])
+    yield f"    history: {len(attempt.history)} items, ending {_outline(attempt.history[-6:])}"
+    for call in attempt.calls:
+        chain = " by chain" if "previous_response_id" in call.body else ""
+        yield f"    upstream{chain} ({call.status}, {call.input_tokens} tokens): {_outline(call.input)}"
+    for compaction in attempt.conversation.compactions.values():
+        if compaction.attempt is attempt:
+            spoiled = ", spoiled" if compaction.is_spoiled else ""
+            yield f"    compaction at {compaction.began:.2f}s: {compaction.about[3]}{spoiled}"
+
+
+def _outline(items):
+    def name(item):
+        opening = text_of(item)[:24].removeprefix(CONTENT).partition("x")[0].strip()[:8]
+        kind = item.get("role") or item["type"].rpartition("_")[2]
+        return f"{kind}:{opening}" if opening else kind
+
+    return " ".join(map(name, items))

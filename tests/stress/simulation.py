@@ -1,0 +1,256 @@
+"""Runs conversations against a deployment, with faults at random and disasters in turn."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import random
+import time
+from dataclasses import dataclass
+
+import aiohttp
+import psutil
+
+from tests.stress import transport
+from tests.stress.agent import Agent
+from tests.stress.deployment import STORE_SECONDS, Deployment, Replica
+from tests.stress.invariants import FAIL_OPEN, Judge
+from tests.stress.records import Attempt, Conversation, marks_in
+from tests.stress.stores import LOSSES, STORES
+from tests.stress.witness import AimedFault, Witness
+from tests.support.process import PATIENCE
+
+_CONVERSATIONS_AT_ONCE = 12
+_MOVES = {"roll_back": 0.02, "edit": 0.01, "switch_model": 0.02, "change_context": 0.02}
+_PHASES = ("upload", "provider", "headers", "reply")
+_FAULTS = (
+    ("status", {"status": 429, "headers": {"Retry-After": "0"}}),
+    ("status", {"status": 500}),
+    ("status", {"status": 502, "body": b"<html>\xff Bad gateway"}),
+    ("cut", {}),
+    ("cut", {"after": 3}),
+    ("end_early", {}),
+    ("stall", {"seconds": 0.3}),
+    ("stall", {"seconds": 0.3, "after": 3}),
+    ("rubbish", {}),
+    ("failed", {}),
+)
+_SPELLINGS = ({"separators": (",", ":"), "ensure_ascii": False}, {}, {"separators": (" ,\n", " : ")})
+_KILLS = ("kill at first use", "kill in a compaction", "terminate")
+_REQUESTS_PER_DISASTER = 1000
+_SAMPLES = 10
+_MOST_VIOLATIONS = 20
+
+
+@dataclass
+class Sample:
+    requests: int
+    seconds: float
+    memory: int  # the largest process's
+    tasks: int
+    sockets: int
+    store: int
+
+
+class Simulation:
+    def __init__(self, store, folder, requests, seed, on_sample=lambda sample: None):
+        self._store, self._folder, self._wanted, self._seed = STORES[store](folder), folder, requests, seed
+        self._on_sample = on_sample
+        self.judge, self.requests, self.samples = Judge(), 0, []
+        self.seen = self.judge.seen
+        self._numbers, self._ambush, self._has_disasters_left = itertools.count(), "", True
+
+    async def run(self):
+        judge, store = self.judge, self._store
+        self.deployment = judge.deployment = Deployment(
+            store, judge.log_line, lambda text: judge.exposed(text.encode(), "the metrics")
+        )
+        async with contextlib.AsyncExitStack() as stack:
+            self._witness = await stack.enter_async_context(Witness(judge.call))
+            await stack.enter_async_context(store)
+            for _ in range(store.replicas):
+                replica = Replica(self.deployment, self._witness.url, self._folder, store.url)
+                self.deployment.replicas.append(await stack.enter_async_context(replica))
+            session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+            self._session, self._began = await stack.enter_async_context(session), time.monotonic()
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._cause_disasters())
+                group.create_task(self._take_samples())
+                for _ in range(_CONVERSATIONS_AT_ONCE):
+                    group.create_task(self._converse())
+            await self._check_at_rest()
+        return judge.violations
+
+    @property
+    def _has_failed(self):
+        return len(self.judge.violations) >= _MOST_VIOLATIONS
+
+    @property
+    def _is_over(self):
+        return self._has_failed or (self.requests >= self._wanted and not self._has_disasters_left)
+
+    async def _converse(self):
+        while not self._is_over:
+            conversation = Conversation(number := next(self._numbers))
+            self._witness.conversations[str(number)] = conversation
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._live(Agent(conversation, f"{self._seed}/{number}"), group))
+            self.judge.conversation(conversation)
+            self.seen.update(conversations=1, compactions=len(conversation.compactions))
+            del self._witness.conversations[str(number)]
+
+    async def _live(self, agent, group):
+        socket, chance = transport.Socket(self._session, self._witness), agent.random.random
+        with contextlib.ExitStack() as faults:
+            faults.callback(socket.drop)
+            while agent.steps_left and not self._is_over:
+                for move, likelihood in _MOVES.items():
+                    if chance() < likelihood:
+                        self.seen[move.replace("_", " ")] += 1
+                        getattr(agent, move)()
+                if chance() < 0.02:
+                    self.seen["fork"] += 1
+                    group.create_task(self._live(agent.fork(), group))
+                if chance() < 0.02:
+                    faults.enter_context(
+                        self._fault(agent, agent.conversation, agent.random.choice([1, 3, 9]))
+                    )
+                await self._step(agent, socket)
+
+    @contextlib.contextmanager
+    def _fault(self, agent, target, times=1):
+        side_only = [("incomplete", {})] if target is agent.conversation else []
+        kind, details = agent.random.choice([*_FAULTS, *side_only])
+        self._witness.faults.append(fault := AimedFault(self._witness, target, kind, times=times, **details))
+        try:
+            yield
+        finally:
+            self.seen[f"provider faults: {kind}"] += times - fault.times
+            if fault.times:
+                self._witness.faults.remove(fault)
+
+    async def _step(self, agent, socket):
+        """One request. If it fails, the next step is its retry."""
+        if agent.style == "websocket" and not socket.is_open:
+            agent.resend()
+        attempts = [self._attempt(agent)]
+        if agent.style != "websocket" and agent.random.random() < 0.05:
+            self.seen["sent twice at once"] += 1
+            attempts.append(self._attempt(agent))
+        for attempt in attempts:
+            attempt.replica = socket.replica if socket.is_open else await self.deployment.pick(agent.random)
+            self._lay_ambush(attempt, agent.trail)
+        with self._fault(agent, attempts[0]) if agent.random.random() < 0.05 else contextlib.nullcontext():
+            for attempt in attempts:
+                work = socket.send(attempt) if attempt.is_socket else transport.post(self._session, attempt)
+                attempt.sending = asyncio.create_task(work)
+            _, late = await asyncio.wait([attempt.sending for attempt in attempts], timeout=PATIENCE)
+        self.judge.require(not late, FAIL_OPEN, f"no answer in {PATIENCE} seconds", attempts[0])
+
+        trails = []
+        for attempt in attempts:
+            if not attempt.sending.cancel() and not attempt.sending.cancelled():
+                attempt.sending.result()
+            trails.append(self.judge.attempt(attempt, agent.trail))
+            self.requests += 1
+            self.seen[f"{agent.style} requests"] += 1
+            self.seen.update([f"hang-ups: {attempt.hang_up_at}"] if attempt.has_hung_up else [])
+        # Of two at once, the one that a checkpoint reached shows where the branch now stands.
+        moved = [trail for trail in trails if trail is not agent.trail]
+        agent.trail = max(moved, key=lambda t: (t.is_first_use, -t.tokens), default=agent.trail)
+        if attempts[0].succeeded and not attempts[0].has_hung_up:
+            agent.take(attempts[0].response)
+        else:
+            socket.drop()
+
+    def _attempt(self, agent):
+        conversation, choose, chance = agent.conversation, agent.random.choice, agent.random.random
+        name = f"{conversation.number}/{(number := len(conversation.attempts))}"
+        body = agent.request() | {"metadata": {"attempt": name}, "a_field_from_the_future": 1.10}
+        headers = {"Authorization": agent.key, "thread-id": agent.name, "x-attempt": name}
+        attempt = conversation.attempts[str(number)] = Attempt(
+            number, conversation, agent.key, agent.history, body, headers, pause=choose([0, 0, 0.02, 0.2])
+        )
+        attempt.sent = json.dumps(body, **_SPELLINGS[conversation.number % len(_SPELLINGS)]).encode()
+        # Few requests wait for a summarizer, so many are ready to hang up on one.
+        attempt.hang_up_at = choose(_PHASES) if chance() < 0.05 else choose(["summarizer", "", ""])
+        if not attempt.is_socket:
+            attempt.encoding = choose(["gzip", "zstd"]) if chance() < 0.1 else ""
+            if chance() < 0.01:
+                headers["x-compaction"], conversation.has_asked = "now", True
+        return attempt
+
+    def _lay_ambush(self, attempt, trail):
+        def strike(phase):
+            is_new = attempt.calls and trail and marks_in(attempt.calls[-1].input)[1] - trail.earlier
+            if self._ambush == {"summarizer": _KILLS[1], "provider": is_new and _KILLS[0]}[phase]:
+                self._ambush = ""
+                attempt.replica.kill()
+
+        attempt.ambush = strike if self._ambush else None
+
+    async def _cause_disasters(self):
+        """Each at least once. Kills end early in a long run, so that its processes can show a leak."""
+        kinds = [*self._store.disasters, *_KILLS]
+        order = random.Random(self._seed)
+        order.shuffle(kinds)
+        count = max(len(kinds), self._wanted // _REQUESTS_PER_DISASTER)
+        for number in range(count):
+            await self._until_requests(self._wanted * (number + 0.5) / count)
+            choices = kinds if number < count // 5 else self._store.disasters
+            disaster = kinds[number] if number < len(kinds) else order.choice(choices)
+            if not self._has_failed:
+                await (self._kill(disaster) if disaster in _KILLS else self._trouble_store(disaster))
+                self.seen[f"disasters: {disaster}"] += 1
+        self._has_disasters_left = False
+
+    async def _kill(self, how):
+        if how == "terminate":
+            self.deployment.replicas[-1].kill(gently=True)
+        else:
+            self._ambush = how
+        while self._ambush and not self._has_failed:
+            await asyncio.sleep(0.02)
+        await self.deployment.until(store_up=1)
+
+    async def _trouble_store(self, disaster):
+        deployment = self.deployment
+        with (deployment.losses if disaster in LOSSES else deployment.store_troubles).during():
+            async with self._store.suffering(disaster, deployment.replicas):
+                await asyncio.sleep(STORE_SECONDS * 1.5)
+            wrong = await deployment.until(store_up=1, unsaved_checkpoints=0)
+        self.judge.require(not wrong, FAIL_OPEN, f"after the store was {disaster}: {wrong}")
+
+    async def _until_requests(self, count):
+        while self.requests < count and not self._has_failed:
+            await asyncio.sleep(0.05)
+
+    async def _take_samples(self):
+        for number in range(1, _SAMPLES + 1):
+            await self._until_requests(self._wanted * number // _SAMPLES)
+            await self._sample()
+
+    async def _sample(self):
+        memory = tasks = sockets = 0
+        for replica in self.deployment.replicas:
+            await replica.is_up.wait()
+            tasks += int((await replica.gauges()).get("tasks", 0))
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(replica.pid)
+                memory = max(memory, process.memory_info().rss)
+                sockets += len(process.net_connections())
+        self.judge.exposed(await self._store.content(), "the store")
+        seconds = time.monotonic() - self._began
+        self.samples.append(Sample(self.requests, seconds, memory, tasks, sockets, await self._store.size()))
+        self._on_sample(self.samples[-1])
+
+    async def _check_at_rest(self):
+        await self._session.close()
+        idle = ("requests_in_flight", "in_flight_bytes", "compactions_running", "unsaved_checkpoints")
+        wrong = await self.deployment.until(**dict.fromkeys(idle, 0))
+        self.judge.require(not wrong, FAIL_OPEN, f"with no client left: {wrong}")
+        for replica in self.deployment.replicas:
+            for cause, logged in list(replica.logged_faults.items()):
+                counted = await replica.metric("faults_total", cause=cause)
+                self.judge.require(counted > 0, FAIL_OPEN, f"{logged} {cause} faults were not counted")
+        await self._sample()
