@@ -74,3 +74,21 @@ def check(
 
     with one_line_errors():
         click.echo(describe_policy(configuration(file or path, {}), model, upstream, tenant, headers))
+
+
+@main.command()
+@click.option("--admin-port", metavar="N", help="Where to show the page. [default: 8701, or any free port]")
+@click.option(
+    "--seconds",
+    type=click.IntRange(0, 86_400),
+    metavar="N",
+    help="Stop after N seconds. [default: on Ctrl-C]",
+)
+def demo(admin_port: str | None, seconds: int | None) -> None:
+    """Watch simulated agents work through a real proxy. Needs no key."""
+    from proxy.cli.demo import demo
+    from proxy.cli.runtime import run_loop
+
+    logs.configure("text", "error", sys.stderr)
+    with one_line_errors():
+        run_loop(demo(admin_port, seconds))

@@ -1,0 +1,53 @@
+"""A simulated provider on a loopback port. It follows the script, and writes stand-in summaries."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+
+from proxy.demo import script
+from proxy.replay import stand_ins
+from proxy.replay.meter import Meter
+from proxy.responses.amend import events_of, written_response
+from proxy.responses.body import read_body
+from proxy.responses.sse import encode_event
+
+_MAX_BODY_BYTES = 64 << 20
+_SUMMARY_SECONDS = 1
+_OUTPUT_TOKENS = (80, 600)  # most of it would be reasoning
+
+
+@contextlib.asynccontextmanager
+async def simulated_provider(summary_tokens: int) -> AsyncIterator[str]:
+    """Yields its base URL."""
+    meter, steps, chance = Meter(), Counter[str](), random.Random(0)
+
+    async def respond(request: web.Request) -> web.Response:
+        body = read_body(await request.read())
+        if "x-compaction-metadata" in request.headers:
+            await asyncio.sleep(_SUMMARY_SECONDS)
+            item, written = stand_ins.summary(summary_tokens), summary_tokens
+        else:
+            label = body.text("prompt_cache_key")
+            item, written = script.model_output(label, steps[label]), chance.randint(*_OUTPUT_TOKENS)
+            steps[label] += 1
+        usage = meter.usage(body, time.monotonic(), output=written)
+        response = written_response(body.text("model"), [item], usage, "")
+        if not body.get("stream"):
+            return web.json_response(response)
+        events = b"".join(map(encode_event, events_of(response)))
+        return web.Response(body=events, content_type="text/event-stream")
+
+    app = web.Application(client_max_size=_MAX_BODY_BYTES)
+    app.router.add_post("/v1/responses", respond)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        yield f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,61 @@
+"""What the demo's agents are asked, what their model does, and what their tools print."""
+
+import json
+import random
+from dataclasses import dataclass
+
+from proxy.responses.items import message
+from proxy.responses.wire import Json
+
+INSTRUCTIONS = "You are a coding agent. Read before you edit, and run the tests after each change.\n" * 200
+TOOLS = [
+    {
+        "type": "function",
+        "name": "shell",
+        "description": "Run a command in the repository.",
+        "parameters": {"type": "object", "properties": {"command": {"type": "string"}}},
+    }
+]
+
+_PACKAGES = ("api", "billing", "orders", "search", "storage", "workers")
+_MODULES = ("models", "views", "client", "queue", "schema", "retry", "cache", "events")
+_NAMES = ("order", "invoice", "cursor", "batch", "session", "record", "payload", "result")
+_COMMANDS = ("cat src/{}/{}.py", "git diff src/{}/{}.py", "pytest tests/{}/test_{}.py")
+_TOKENS_PER_LINE = 14
+
+
+@dataclass(slots=True, frozen=True)
+class Task:
+    label: str
+    model: str
+    request: str
+    steps: int
+    output_tokens: int  # of a typical tool result
+    step_seconds: float
+
+
+TASKS = (
+    Task("migrate-billing-schema", "gpt-5.4", "Move billing to the new schema.", 150, 2800, 0.2),
+    Task("fix-flaky-checkout-test", "gpt-5.4", "Find out why the checkout test is flaky.", 110, 2200, 0.3),
+    Task("review-search-rewrite", "gpt-5.5", "Review the search rewrite, file by file.", 70, 3400, 0.45),
+    Task("update-release-notes", "gpt-5.4-mini", "Bring the release notes up to date.", 24, 900, 0.8),
+)
+
+
+def model_output(label: str, step: int) -> Json:
+    if step >= next((task.steps for task in TASKS if task.label == label), 0):
+        return message("assistant", "Done. The tests pass.")
+    chance = random.Random(f"{label} {step}")
+    command = chance.choice(_COMMANDS).format(chance.choice(_PACKAGES), chance.choice(_MODULES))
+    arguments = json.dumps({"command": command})
+    return {"type": "function_call", "call_id": f"call_{step}", "name": "shell", "arguments": arguments}
+
+
+def tool_result(task: Task, call_id: str) -> Json:
+    chance = random.Random(f"{task.label} {call_id}")
+    count = int(task.output_tokens * chance.expovariate(1)) // _TOKENS_PER_LINE + 1
+    lines = (
+        "{:4}  {} = load_{}({}.id, strict=True)".format(number + 1, *chance.choices(_NAMES, k=3))
+        for number in range(count)
+    )
+    return {"type": "function_call_output", "call_id": call_id, "output": "\n".join(lines)}

@@ -1,0 +1,1 @@
+"""Recorded conversations, run through the real engine against a simulated provider."""
