@@ -17,6 +17,10 @@ _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 async def run_command(config: Config, command: list[str]) -> int:
     """Returns the exit code that a shell would give."""
     async with running(config) as proxy:
+        # Listening before the command exists, so that no signal falls between the two.
+        signals: asyncio.Queue[int] = asyncio.Queue()
+        for number in _PASSED_ON:
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
         try:
             process = await asyncio.create_subprocess_exec(
                 *_pointed_at(command, proxy.url), env=_environment(proxy.url)
@@ -24,9 +28,9 @@ async def run_command(config: Config, command: list[str]) -> int:
         except OSError as error:
             print(f"Cannot run {command[0]!r}: {error.strerror}.", file=sys.stderr)
             return 127 if isinstance(error, FileNotFoundError) else 126
-        for number in _PASSED_ON:
-            asyncio.get_running_loop().add_signal_handler(number, _pass_on, process, number)
+        passing = asyncio.create_task(_pass_on(signals, process))
         status = await process.wait()
+        passing.cancel()
     print(_account(proxy.service.books.totals), file=sys.stderr)
     return status if status >= 0 else 128 - status
 
@@ -52,11 +56,12 @@ def _environment(url: str) -> dict[str, str]:
     return environment | {"OPENAI_BASE_URL": url, "NO_PROXY": exempt, "no_proxy": exempt}
 
 
-def _pass_on(process: asyncio.subprocess.Process, number: int) -> None:
-    # A terminal has already signalled its whole foreground group, and twice may mean "quit now".
-    if number not in _FROM_THE_KEYBOARD or not _is_in_foreground():
-        with contextlib.suppress(ProcessLookupError):
-            process.send_signal(number)
+async def _pass_on(signals: asyncio.Queue[int], process: asyncio.subprocess.Process) -> None:
+    while number := await signals.get():
+        # A terminal has already signalled its whole foreground group, and twice may mean "quit now".
+        if number not in _FROM_THE_KEYBOARD or not _is_in_foreground():
+            with contextlib.suppress(ProcessLookupError):
+                process.send_signal(number)
 
 
 def _is_in_foreground() -> bool:
@@ -72,8 +77,12 @@ def _account(totals: dict[str, float]) -> str:
     overhead = n["compaction_input"] + n["compaction_output"]
     estimated = f" ({n['estimated_requests']:,} with estimated usage)" if n["estimated_requests"] else ""
     return (
-        f"compaction-proxy: {n['requests']:,} requests{estimated}, {n['input']:,} input tokens "
+        f"compaction-proxy: {_so_many(n['requests'], 'request')}{estimated}, {n['input']:,} input tokens "
         f"({n['cached']:,} cached), {n['output']:,} output tokens\n"
-        f"compaction-proxy: {n['compactions']:,} compactions, which used "
+        f"compaction-proxy: {_so_many(n['compactions'], 'compaction')}, which used "
         f"{overhead:,} tokens; {n['tokens_saved']:,} history tokens not sent"
     )
+
+
+def _so_many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -7,8 +7,7 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from proxy import compression, faults
-from proxy.background import offload
+from proxy import faults
 from proxy.responses import sse, wire
 from proxy.responses.amend import as_compaction, events_of
 from proxy.responses.errors import Refusal
@@ -19,8 +18,9 @@ from proxy.server.caller import Caller, identify
 from proxy.server.destination import find_destination
 from proxy.server.exchange import Exchange, read_request
 from proxy.server.relay import Relay
+from proxy.server.resolve import with_items_opened
 from proxy.server.service import Service
-from proxy.server.steps import Answer, Forward, Observer
+from proxy.server.steps import Answer, Forward
 from proxy.server.stored import StoredResponse
 from proxy.server.tap import Tap
 from proxy.server.visit import Visit
@@ -32,7 +32,7 @@ _MANAGED = {
     "/responses/input_tokens": "input_tokens",
 }
 _STORED = re.compile(r"/responses/([^/]+)(/cancel)?")
-_INLINE_BYTES = 1 << 20
+_TAKES_ITEMS = re.compile(r"/conversations(/[^/]+/items)?")
 
 
 async def handle(service: Service, request: web.BaseRequest) -> web.StreamResponse:
@@ -49,7 +49,7 @@ async def handle(service: Service, request: web.BaseRequest) -> web.StreamRespon
             if request.method == "POST" and (route := _MANAGED.get(destination.path.rstrip("/"))):
                 visit.route = route
                 return await _manage(service, request, caller, visit, ticket)
-            return await _pass_on(service, request, caller, visit)
+            return await _pass_on(service, request, caller, visit, ticket)
     except Refusal as refusal:
         return _refuse(request, visit, refusal)
     except ConnectionError:
@@ -64,23 +64,17 @@ async def handle(service: Service, request: web.BaseRequest) -> web.StreamRespon
 async def _manage(
     service: Service, request: web.BaseRequest, caller: Caller, visit: Visit, ticket: Ticket
 ) -> web.StreamResponse:
-    admission, settings = service.admission, service.settings
-    original = await intake.read_body(request, admission, ticket, settings.body_seconds)
+    settings = service.settings
+    received = await intake.receive(request, service.admission, ticket, settings.body_seconds)
     visit.received_at = perf_counter()
-    encoding = header_rules.encoding_of(request.headers)
-    data = await intake.decompress(original, encoding, admission, ticket) if encoding else original
     header_rules.offer_readable_encodings(caller.headers)
     exchange = Exchange(service, caller, visit)
-    step = await exchange.begin(await read_request(service, caller, data))
+    step = await exchange.begin(await read_request(service, caller, received.plain))
     while isinstance(step, Forward):
-        body, headers = original, caller.headers
-        if step.body is not None:
-            body, headers = step.body, header_rules.for_new_bytes(headers)
-            if encoding:
-                body = await offload(len(body) > _INLINE_BYTES, compression.encode, body, encoding)
+        headers, body = await received.outgoing(caller.headers, step.body)
         visit.forwarding()
         async with await service.outbound.send("POST", caller.destination.url(), headers, body) as upstream:
-            tap = Tap(upstream.status, upstream.headers, admission.max_body_bytes, step.amendment)
+            tap = Tap(upstream.status, upstream.headers, service.admission.max_body_bytes, step.amendment)
             relay = Relay(upstream, visit, tap)
             await relay.hold(step.hold or (settings.hold_seconds if upstream.status >= 400 else 0))
             next_step = await exchange.recover(relay.reply) if relay.is_complete else None
@@ -91,26 +85,30 @@ async def _manage(
 
 
 async def _pass_on(
-    service: Service, request: web.BaseRequest, caller: Caller, visit: Visit
+    service: Service, request: web.BaseRequest, caller: Caller, visit: Visit, ticket: Ticket
 ) -> web.StreamResponse:
-    observer: Observer | None = None
-    step = Forward()
-    stored = _STORED.fullmatch(caller.destination.path)
+    admission, seconds, path = service.admission, service.settings.body_seconds, caller.destination.path
+    observer, step = None, Forward()
+    stored = _STORED.fullmatch(path)
     if stored and request.method in (("POST",) if stored[2] else ("GET", "DELETE")):
         visit.route = "stored"
-        observer = followed = StoredResponse(
-            service, caller, visit, unquote(stored[1]), request.method == "DELETE"
-        )
+        observer = StoredResponse(service, caller, visit, unquote(stored[1]), request.method == "DELETE")
         header_rules.offer_readable_encodings(caller.headers)
-        step = await followed.begin()
-    body: AsyncIterable[bytes] | None = None
-    if request.body_exists:
-        body = intake.stream_body(request, service.admission, service.settings.body_seconds)
-    url = caller.destination.url()
-    async with await service.outbound.send(request.method, url, caller.headers, body) as upstream:
-        limit = service.admission.max_body_bytes
-        tap = Tap(upstream.status, upstream.headers, limit, step.amendment) if observer else None
-        relay = Relay(upstream, visit, tap)
+        step = await observer.begin()
+    headers = caller.headers
+    body: AsyncIterable[bytes] | bytes | None = None
+    if request.method == "POST" and _TAKES_ITEMS.fullmatch(path):
+        received = await intake.receive(request, admission, ticket, seconds)
+        headers, body = await received.outgoing(
+            headers, await with_items_opened(service, caller, received.plain)
+        )
+    elif request.body_exists:
+        body = intake.stream_body(request, admission, seconds)
+    async with await service.outbound.send(
+        request.method, caller.destination.url(), headers, body
+    ) as upstream:
+        tap = Tap(upstream.status, upstream.headers, admission.max_body_bytes, step.amendment)
+        relay = Relay(upstream, visit, tap if observer else None)
         await relay.hold(0)
         return await relay.release(request, observer, service.tasks)
 

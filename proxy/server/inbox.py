@@ -15,6 +15,7 @@ class Inbox:
     def __init__(self) -> None:
         self.frames: deque[Frame] = deque()
         self.handled = asyncio.Event()  # the lane has dealt with every frame, and waits for more
+        self.is_closed = False
         self._news = asyncio.Event()
 
     async def put(self, frame: Frame) -> None:
@@ -23,6 +24,13 @@ class Inbox:
         self._news.set()
         if len(self.frames) > _MAX_FRAMES:  # A slow client slows the provider, and fills no memory.
             await self.handled.wait()
+
+    async def close(self) -> None:
+        """Returns once the lane has passed on what had arrived."""
+        self.is_closed = True
+        self.handled.clear()
+        self._news.set()
+        await self.handled.wait()
 
     def wake(self) -> None:
         self._news.set()

@@ -2,14 +2,39 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 from aiohttp import HttpVersion11, web
 
-from proxy.compression import ENCODINGS, Corrupt, Decoder, TooLarge
+from proxy.background import offload
+from proxy.compression import ENCODINGS, Corrupt, Decoder, TooLarge, encode
 from proxy.responses.errors import Refusal
 from proxy.server.admission import Admission, Ticket
+from proxy.server.headers import Headers, encoding_of, for_new_bytes
 
 _INLINE_BYTES = 2 << 20
+
+
+@dataclass(slots=True, frozen=True)
+class Received:
+    original: bytes
+    plain: bytes | None  # None for an encoding that we cannot read, which the provider then judges
+    encoding: str
+
+    async def outgoing(self, headers: Headers, changed: bytes | None) -> tuple[Headers, bytes]:
+        """A changed body goes in the client's encoding, which is one that the provider is known to take."""
+        if changed is None:
+            return headers, self.original
+        if self.encoding:
+            changed = await offload(len(changed) > _INLINE_BYTES // 4, encode, changed, self.encoding)
+        return for_new_bytes(headers), changed
+
+
+async def receive(request: web.BaseRequest, admission: Admission, ticket: Ticket, seconds: float) -> Received:
+    body, encoding = await _read(request, admission, ticket, seconds), encoding_of(request.headers)
+    return Received(
+        body, await _decompress(body, encoding, admission, ticket) if encoding else body, encoding
+    )
 
 
 async def invite_body(request: web.BaseRequest, admission: Admission) -> None:
@@ -19,7 +44,7 @@ async def invite_body(request: web.BaseRequest, admission: Admission) -> None:
         request.writer.output_size = 0
 
 
-async def read_body(request: web.BaseRequest, admission: Admission, ticket: Ticket, seconds: float) -> bytes:
+async def _read(request: web.BaseRequest, admission: Admission, ticket: Ticket, seconds: float) -> bytes:
     admission.check_room(request.content_length or 0)
     content, chunks = request.content, []
     try:
@@ -48,8 +73,7 @@ async def stream_body(request: web.BaseRequest, admission: Admission, seconds: f
         raise _malformed() from None
 
 
-async def decompress(body: bytes, encoding: str, admission: Admission, ticket: Ticket) -> bytes | None:
-    """None for what we cannot read, which the provider then judges."""
+async def _decompress(body: bytes, encoding: str, admission: Admission, ticket: Ticket) -> bytes | None:
     if encoding not in ENCODINGS:
         return None
     try:

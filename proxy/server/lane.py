@@ -173,7 +173,7 @@ class Lane:
                 visit.answering()
                 held.append(data)
                 until = until or (None if seconds == WHOLE_REPLY else clock() + seconds)
-            if until and until <= clock():
+            if (until and until <= clock()) or (self.inbox.is_closed and not self.inbox.frames):
                 break
         return held
 

@@ -8,9 +8,9 @@ from proxy.background import offload
 from proxy.history.outline import History
 from proxy.responses import wire
 from proxy.responses.body import Body, read_body
-from proxy.responses.items import Kind, message
+from proxy.responses.items import SEALED_MARKER, Kind, message
 from proxy.server.caller import Caller
-from proxy.server.sealed import open_items
+from proxy.server.sealed import Opened, open_items
 from proxy.server.service import Service
 from proxy.store.chains import Link
 
@@ -55,11 +55,29 @@ async def resolve(
 
     history = resolved.history
     if Kind.SEALED in history.outline.kinds:
-        cipher, limit = service.store.vault.keyring.cipher, service.admission.max_body_bytes
-        opened = await offload(len(history.body.data) > _INLINE_BYTES, open_items, cipher, history, limit)
+        opened = await _opened(service, history)
         resolved.history = await _read(service, caller, history.body, opened.runs)
         resolved.was_opened, resolved.label = True, opened.label
     return resolved
+
+
+async def with_items_opened(service: Service, caller: Caller, data: bytes | None) -> bytes | None:
+    """For the routes that add `items` to a conversation. None if none of them is ours. Raises Refusal."""
+    if not data or SEALED_MARKER.encode() not in data:
+        return None
+    try:
+        body = read_body(data)
+        history = await service.memo.read(b'{"input":%s}' % body.raw("items"), caller.tenant_key)
+    except wire.Unreadable:
+        return None
+    if Kind.SEALED not in history.outline.kinds:
+        return None
+    return body.edited({"items": b"[%s]" % wire.join((await _opened(service, history)).runs)})
+
+
+async def _opened(service: Service, history: History) -> Opened:
+    cipher, limit = service.store.vault.keyring.cipher, service.admission.max_body_bytes
+    return await offload(len(history.body.data) > _INLINE_BYTES, open_items, cipher, history, limit)
 
 
 def items_of(raw_input: wire.Bytes) -> bytes:

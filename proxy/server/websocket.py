@@ -38,6 +38,7 @@ async def serve_socket(
         client: ClientSocket = web.WebSocketResponse(
             protocols=[upstream.protocol] if upstream.protocol else [],
             max_msg_size=service.admission.max_body_bytes,
+            autoclose=False,  # or this handler would be cancelled before it had passed the close on
             compress=False,
             decode_text=False,
         )
@@ -78,11 +79,6 @@ class _Session:
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             code, reason = next(task for task in tasks if task in done).result()
-        except asyncio.CancelledError:
-            # aiohttp cancels a handler as soon as its client has gone, even in good order.
-            connection.service.tasks.start(_close(upstream, client.close_code or WSCloseCode.GOING_AWAY, ""))
-            await asyncio.sleep(0)
-            raise
         finally:
             for task in (*tasks, *(lane.task for lane in self._lanes.values())):
                 task.cancel()
@@ -148,7 +144,8 @@ class _Session:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_SETTLE_SECONDS):
                     for lane in list(self._lanes.values()):
-                        await lane.inbox.handled.wait()  # What has arrived goes out before the close.
+                        if lane.is_in_flight or lane.inbox.frames:
+                            await lane.inbox.close()
                         if lane.visit and lane.visit.outcome == "cancelled":
                             lane.visit.outcome = "upstream_error"
             return _ending(frame)

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from proxy.responses.items import SUMMARY_MARKER
 from tests.integration.codex import Codex, print_page
 from tests.integration.tool_loop import (
     DONE,
@@ -115,7 +116,19 @@ async def test_sub_agent(provider, proxy, tmp_path):
     provider.reply = reply
     assert await Codex(tmp_path, proxy.url).exec() == DONE
     assert child.pages_read == THREE_WINDOWS
-    await assert_carried(provider, proxy, child, windows=5)
+    # A checkpoint that was prepared before the fork is paid for once, and breaks both threads' caches.
+    await assert_carried(provider, proxy, child, windows=5, other_breaks=1)
+    summaries = [
+        {
+            text_of(i)
+            for c in provider.client_calls
+            if c.thread == thread
+            for i in c.input
+            if SUMMARY_MARKER in text_of(i)
+        }
+        for thread in {c.thread for c in provider.client_calls}
+    ]
+    assert len(set.union(*summaries)) == await completed_compactions(proxy)
 
 
 @pytest.mark.parametrize("way", ["prompt", "trigger", "trigger over ws", "trigger served by the proxy"])

@@ -50,7 +50,7 @@ async def test_three_windows(provider, proxy, script, mode):
 async def test_three_windows_with_the_clients_own_compaction(provider, proxy, script, native):
     provider.compact = native
     assert await run_client(script, proxy.url, "compact") == [DONE] * TURNS
-    await assert_carried(provider, proxy, provider.reply, windows=3, own_compactions=TURNS)
+    await assert_carried(provider, proxy, provider.reply, windows=3, other_breaks=TURNS)
     compacted = [call for call in provider.client_calls if call.path.endswith("/compact") and call.accepted]
     assert len(compacted) == (TURNS if native else 0)
 

@@ -52,5 +52,5 @@ async def test_four_windows_with_no_window_configured(llama_url, tmp_path):
         assert "Traceback" not in proxy.log
 
     async with openai.AsyncOpenAI(base_url=llama_url, api_key="unused", max_retries=0) as direct:
-        with pytest.raises(openai.BadRequestError, match="exceed_context_size_error"):
+        with pytest.raises(openai.BadRequestError, match="exceeds the available context size"):
             await direct.responses.create(model="smol", input=history)

@@ -70,12 +70,12 @@ async def kill_proxy_during(client, loop, proxy, page):
     return result.result(), counted.result()
 
 
-async def assert_carried(provider, proxy, *loops, windows, earlier_compactions=0, own_compactions=0):
-    """`own_compactions` are those that the client asked for, each of which breaks the cache too."""
+async def assert_carried(provider, proxy, *loops, windows, earlier_compactions=0, other_breaks=0):
+    """`other_breaks` are cache breaks that no compaction of the proxy's own accounts for."""
     assert [call.rejection for call in provider.rejections] == []
     compactions = earlier_compactions + await completed_compactions(proxy)
     assert compactions >= windows - 1
-    assert windows - 1 <= provider.cache_breaks() <= compactions + own_compactions
+    assert windows - 1 <= provider.cache_breaks() <= compactions + other_breaks
     assert "Traceback" not in proxy.log
     for loop in loops:
         loop.assert_model_saw_its_work()

@@ -1,0 +1,39 @@
+"""Peers that the stand-in cannot play, and checks that several files share."""
+
+import asyncio
+import contextlib
+
+from aiohttp import web
+
+from tests.support.agent import call
+
+
+@contextlib.asynccontextmanager
+async def plain_server(handler, **options):
+    """Yields the URL of a loopback server that answers everything with `handler`."""
+    runner = web.ServerRunner(web.Server(handler, handler_cancellation=True), shutdown_timeout=0.1)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0, **options).start()
+    try:
+        yield f"{'https' if options else 'http'}://127.0.0.1:{runner.addresses[0][1]}"
+    finally:
+        await runner.cleanup()
+
+
+async def eventually(condition):
+    async with asyncio.timeout(30):
+        while not (await result if asyncio.iscoroutine(result := condition()) else result):
+            await asyncio.sleep(0.01)
+
+
+async def conversations(proxy):
+    return (await call("GET", f"{proxy.admin_url}/api/conversations")).json["conversations"]
+
+
+async def assert_clean(provider, proxy, compactions):
+    """No rejection, at least so many compactions, and no cache break that one does not explain."""
+    assert [call.rejection for call in provider.rejections] == []
+    made = await proxy.metric("compactions_total", status="completed")
+    assert made >= compactions
+    assert provider.cache_breaks() <= made
+    assert await proxy.metric("faults_total") == 0
