@@ -1,5 +1,6 @@
 """gzip and zstd, decoded under a size limit so that a small body cannot fill the memory."""
 
+import io
 import sys
 import zlib
 
@@ -12,6 +13,11 @@ __all__ = ["ENCODINGS", "Corrupt", "Decoder", "TooLarge", "encode", "zstd"]
 
 ENCODINGS = ("gzip", "zstd")
 _GZIP = 16 + zlib.MAX_WBITS
+_SLICE_BYTES = 64 << 10
+_STEP_BYTES = 1 << 20
+# An empty frame takes time and yields nothing, so a flood of them counts against the limit too.
+_FREE_FRAMES = 1024
+_FRAME_COST_BYTES = 4096
 
 
 class Corrupt(ValueError):
@@ -37,22 +43,30 @@ class Decoder:
         return self._stream.eof
 
     def feed(self, chunk: bytes, limit: int) -> bytes:
-        parts = []
+        """Raises Corrupt or TooLarge."""
+        plain, frames = io.BytesIO(), 0
         # In slices: every frame's end copies the rest of what was fed.
-        for start in range(0, len(chunk), 65536):
-            rest = chunk[start : start + 65536]
+        for start in range(0, len(chunk), _SLICE_BYTES):
+            rest = chunk[start : start + _SLICE_BYTES]
             while rest:
                 if self._stream.eof:
-                    self._stream = self._new_stream()
-                try:
-                    parts.append(self._stream.decompress(rest, limit + 1))
-                except (zlib.error, zstd.ZstdError) as error:
-                    raise Corrupt(f"not valid {self._encoding}") from error
-                limit -= len(parts[-1])
-                if limit < 0:
-                    raise TooLarge
+                    self._stream, frames = self._new_stream(), frames + 1
+                    limit -= _FRAME_COST_BYTES if frames > _FREE_FRAMES else 0
+                self._decode(rest, plain, limit)
                 rest = self._stream.unused_data
-        return b"".join(parts)
+        return plain.getvalue()
+
+    def _decode(self, data: bytes, plain: io.BytesIO, limit: int) -> None:
+        """In steps, so that a bomb takes the limit in memory once and not twice."""
+        written = _STEP_BYTES
+        while written == _STEP_BYTES and not self._stream.eof:
+            try:
+                written = plain.write(self._stream.decompress(data, _STEP_BYTES))
+            except (zlib.error, zstd.ZstdError) as error:
+                raise Corrupt(f"not valid {self._encoding}") from error
+            if plain.tell() > limit:
+                raise TooLarge
+            data = getattr(self._stream, "unconsumed_tail", b"")  # zstd keeps its own
 
 
 def encode(data: bytes, encoding: str) -> bytes:

@@ -4,7 +4,7 @@ import time
 import uuid
 from dataclasses import dataclass, field
 
-from proxy.responses.reply import OPENING_EVENTS, Usage
+from proxy.responses.reply import Usage, precedes_output
 from proxy.responses.wire import Json, as_list, as_text, load_object
 
 
@@ -77,14 +77,14 @@ class Amendment:
 
     def applied_to(self, data: bytes) -> list[Json]:
         """The events to send in place of this one, or none if it goes as it is."""
-        event = load_object(data) if self.item or b'"response"' in data else None
+        event = load_object(data) if self.item or b'"response"' in data or b"\\u00" in data else None
         return self._events(event) if event else []
 
     def _events(self, event: Json) -> list[Json]:
         if isinstance(event.get("response"), dict):
             self.response(event["response"])
         name = as_text(event.get("type"))
-        if not self.item or (not self._announced and (name in OPENING_EVENTS or name == "error")):
+        if not self.item or (not self._announced and precedes_output(name)):
             return [event]
         added = [] if self._announced else _item_events(self.item, 0)
         self._announced = True

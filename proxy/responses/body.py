@@ -102,6 +102,7 @@ def read_body(data: bytes, known: Prefix | None = None) -> Body:
 
 
 def _lay_out(data: bytes) -> tuple[dict[str, Span], "array[int]"]:
+    wire.check_values(data)
     try:
         try:
             return _walk(data)

@@ -9,7 +9,7 @@ from proxy.responses.wire import Json, as_count, as_object, as_text
 
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceed_context_size|ContextWindowExceeded|exceeds the context window"
-    r"|maximum context length|max_model_len|available context size|^\W*context size"
+    r"|maximum context length|max_model_len|available context size|^[^\w\n]*context size"
     r"|(?:longer|greater) than the context length|max context length|trying to keep the first"
     r"|exceeds? model maximum|(?:input|prompt) (?:is )?too long",
     re.IGNORECASE | re.MULTILINE,
@@ -23,7 +23,9 @@ _STATED_WINDOW = re.compile(
 _STATED_SIZE = re.compile(r"(?:prompt length|prompt tokens|resulted in)[ (]+(\d[\d,]{2,10})", re.IGNORECASE)
 _STATED_OUTPUT = re.compile(r"(\d{1,9}) in the (?:output|completion)")
 _PERMANENT_CODES = frozenset({"insufficient_quota", "usage_limit_reached", "usage_not_included"})
-_PASSING_CODES = frozenset({"", "server_error", "server_is_overloaded", "rate_limit_exceeded", "slow_down"})
+_PASSING_CODES = frozenset(
+    {"", "server_error", "server_is_overloaded", "rate_limit_exceeded", "slow_down", "vector_store_timeout"}
+)
 
 
 @dataclass(slots=True, frozen=True)
@@ -73,9 +75,9 @@ def read_error(status: int, document: Any) -> ProviderError:
     outer = as_object(document)
     inner = outer.get("error") or outer.get("detail") or document
     error = inner if isinstance(inner, dict) else {"message": inner}
-    code = as_text(error.get("code"))
+    code = as_text(error.get("code"))[:200]
     message = as_text(error.get("message"))[:4000]
-    text = f"{code} {as_text(error.get('type'))}\n{message}"
+    text = f"{code} {as_text(error.get('type'))[:200]}\n{message}"
     overflow = None
     if status not in (401, 403, 429) and _OVERFLOW.search(text):
         window = as_count(error.get("n_ctx")) or _number(_STATED_WINDOW, message)

@@ -9,11 +9,14 @@ from proxy.responses import sse, wire
 from proxy.responses.errors import Overflow, ProviderError, read_error
 from proxy.responses.wire import Json, as_count, as_list, as_object, as_text
 
-OPENING_EVENTS = frozenset({"response.created", "response.queued", "response.in_progress", "keepalive"})
+_OPENING_EVENTS = frozenset({"response.created", "response.queued", "response.in_progress"})
 _TERMINAL_EVENTS = frozenset({"response.completed", "response.incomplete", "response.failed"})
 _FINAL_STATES = frozenset({"completed", "incomplete", "failed", "cancelled"})
-# Every event that matters after the opening holds one of these; text deltas do not.
-_MARKERS = (b'.completed"', b'.incomplete"', b'.failed"', b'output_item.done"', b'"error"')
+# Every event that matters after the opening holds one of these; text deltas rarely do.
+# The last is for a name that is spelt with an escape.
+_MARKERS = (b'.completed"', b'.incomplete"', b'.failed"', b'output_item.done"', b'"error"', b"\\u00")
+
+_BYTES_PER_ITEM = 200  # in memory, beyond its text
 
 
 class Usage(msgspec.Struct, frozen=True):
@@ -61,6 +64,11 @@ _EVENT = msgspec.json.Decoder(Event)
 _RESPONSE = msgspec.json.Decoder(_Response)
 
 
+def precedes_output(name: str) -> bool:
+    """An opening event, or one that is not about the response, such as a gateway's `keepalive`."""
+    return name in _OPENING_EVENTS or (bool(name) and not name.startswith("response."))
+
+
 def read_event(data: bytes) -> Event:
     try:
         event = wire.decode(data, _EVENT)
@@ -81,6 +89,7 @@ class Reply:
     withheld: list[str] = field(default_factory=list)  # a reason for each reasoning item dropped
     has_begun: bool = False  # something other than opening events and errors has arrived
     retry_after: float = 0
+    output_bytes: int = 0
 
     @property
     def is_final(self) -> bool:
@@ -96,12 +105,14 @@ class Reply:
         elif event.type == "error":
             document = wire.load_object(data)
             self.error = read_error(as_count(document.get("status")) or 200, document)
-        elif event.type in OPENING_EVENTS:
-            self.id = as_text(event.response and event.response.id) or self.id
+        elif precedes_output(event.type):
+            if event.response and not self.has_begun:
+                self.id = as_text(event.response.id) or self.id
         else:
             self.has_begun = True
             if event.type == "response.output_item.done" and isinstance(event.item, dict):
                 self.output.append(event.item)
+                self.output_bytes += len(data) + _BYTES_PER_ITEM
 
     def take_document(self, data: bytes) -> None:
         if self.status >= 400:
@@ -169,6 +180,8 @@ class ReplyReader:
             first = chunk.lstrip()[:1]
             self._is_document = first == b"{"
             self.is_stream = first not in (b"{", b"")
+            if self.is_stream and self._document:  # It began with white space.
+                chunk, self._document = bytes(self._document) + chunk, bytearray()
         if self.is_stream:
             return self._take(self._scanner.feed(chunk))
         self._document += chunk
@@ -195,4 +208,6 @@ class ReplyReader:
             rest = block[at:]
         for data in sse.data_containing(rest, _MARKERS):
             reply.take_event(read_event(data), data)
+        if reply.output_bytes > self._max_bytes:
+            raise sse.EventTooLarge
         return block

@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from proxy.responses import wire
 from proxy.responses.wire import Json
 
+# Each line costs far more than its bytes, and a small compressed chunk can hold millions.
+_MAX_LINES_AT_ONCE = 200_000
+
 
 class EventTooLarge(ValueError):
     pass
@@ -25,7 +28,7 @@ class EventScanner:
             self._after_cr = chunk[-1] == 13
             chunk = chunk[half_of_crlf:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         unfinished = self._unfinished
-        if not unfinished and chunk.endswith(b"\n\n"):
+        if not unfinished and chunk.endswith(b"\n\n") and len(chunk) < _MAX_LINES_AT_ONCE:
             return chunk
         searched = max(0, len(unfinished) - 1)
         unfinished += chunk
@@ -34,6 +37,8 @@ class EventScanner:
             if len(unfinished) > self._max_event_bytes:
                 raise EventTooLarge
             return b""
+        if end > _MAX_LINES_AT_ONCE and unfinished.count(b"\n") > _MAX_LINES_AT_ONCE:
+            raise EventTooLarge
         block = bytes(unfinished[: end + 2])
         del unfinished[: end + 2]
         return block
@@ -65,5 +70,5 @@ def data_containing(block: bytes, markers: Iterable[bytes]) -> list[bytes]:
 
 
 def encode_event(event: Json) -> bytes:
-    name = wire.as_text(event.get("type")).partition("\n")[0].encode()
+    name = wire.as_text(event.get("type")).replace("\r", "\n").partition("\n")[0].encode()
     return b"event: %s\ndata: %s\n\n" % (name, wire.dumps(event))

@@ -12,9 +12,15 @@ Bytes = bytes | memoryview
 
 _ANY = msgspec.json.Decoder()
 _ARRAY = msgspec.json.Decoder(list[msgspec.Raw])
-_ESCAPE = re.compile(
-    rb"\\\\|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})"
+_HIGH, _LOW = rb"[89abAB][0-9a-fA-F]{2}", rb"[c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(
+    rb"\\u[dD](?:%s(?!\\u[dD]%s)|(?<!\\u[dD]%s\\u[dD])%s)" % (_HIGH, _LOW, _HIGH, _LOW)
 )
+
+# Decoded, a value as short as `[]` takes thirty times its bytes. Real histories have a value to 200 bytes.
+MAX_VALUES = 2_000_000
+# In batches, so that other threads get their turn.
+_THOUSAND_VALUES = re.compile(rb'(?:(?:[^",\[{]++|"(?:[^"\\]++|\\.)*+")*+[,\[{]){1000}+')
 
 dumps = msgspec.json.Encoder().encode
 canonical = msgspec.json.Encoder(order="sorted").encode
@@ -26,10 +32,27 @@ class Unreadable(ValueError):
 
 def mend(data: Bytes) -> bytes:
     """Turn lone surrogates (JavaScript writes one when it cuts an emoji) into U+FFFD. Offsets stay."""
-    return _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], data)
+    mended = bytearray(data)
+    for escape in _LONE_SURROGATE.finditer(mended.replace(b"\\\\", b"__")):
+        mended[escape.start() : escape.end()] = rb"\ufffd"
+    return bytes(mended)
+
+
+def check_values(data: Bytes) -> None:
+    """Raises Unreadable, before any memory is spent, for a document of too many values."""
+    if len(data) < MAX_VALUES or (isinstance(data, bytes) and sum(map(data.count, b",[{")) < MAX_VALUES):
+        return
+    at = 0
+    for _ in range(MAX_VALUES // 1000):
+        if not (batch := _THOUSAND_VALUES.match(data, at)):
+            return
+        at = batch.end()
+    raise Unreadable("too many values")
 
 
 def decode(data: Bytes, decoder: "msgspec.json.Decoder[T]") -> T:
+    if len(data) >= MAX_VALUES:
+        check_values(data)
     try:
         try:
             return decoder.decode(data)

@@ -14,15 +14,12 @@ from tests.stress.stores import STORES
 
 
 async def simulate(store, requests, seed):
-    print(f"\n{store}, seed {seed}\n{report.HEADING}", flush=True)
+    print(f"\n{store}, seed {seed}\n{report.HEADING}")
     with tempfile.TemporaryDirectory() as folder:
-        simulation = Simulation(
-            store, Path(folder), requests, seed, lambda s: print(report.row(s), flush=True)
-        )
+        simulation = Simulation(store, Path(folder), requests, seed)
         violations = await simulation.run()
     print(*(f"{count:9} {name}" for name, count in sorted(simulation.seen.items())), sep="\n")
-    print(*map(report.story, violations), sep="\n")
-    print(f"{store}: {len(violations)} violations in {simulation.requests} requests", flush=True)
+    print(f"{store}: {len(violations)} violations in {simulation.requests} requests")
     return violations
 
 
@@ -32,9 +29,11 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--store", choices=STORES, help="default: each in turn")
     options = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
     os.environ["PATH"] = f"{TOOLS / 'conda/bin'}{os.pathsep}{os.environ['PATH']}"
     stores = [options.store] if options.store else STORES
-    return any([asyncio.run(simulate(store, options.requests, options.seed)) for store in stores])  # noqa: C419
+    found = [asyncio.run(simulate(store, options.requests, options.seed)) for store in stores]
+    return int(any(found))
 
 
 sys.exit(main())

@@ -32,14 +32,15 @@ class Violation:
 
 
 class Judge:
-    def __init__(self):
-        self.deployment = None
+    def __init__(self, on_violation):
+        self.deployment, self._on_violation = None, on_violation
         self.violations, self.seen = [], Counter()
 
     def require(self, holds, invariant, what, attempt=None):
         self.seen[f"checks of {invariant}"] += 1
         if not holds:
             self.violations.append(Violation(invariant, what, attempt))
+            self._on_violation(self.violations[-1])
 
     def attempt(self, attempt, trail):
         """Returns the branch's new trail."""
@@ -129,7 +130,8 @@ class Judge:
     def _only_input_changed(self, attempt, call):
         free = {"input": None, "previous_response_id": None, "context_management": None}
         self.require(call.body | free == attempt.body | free, TRANSPARENT, "a field changed", attempt)
-        if call.body["input"] == attempt.body["input"]:
+        # A compaction on request may change no item, and is a rewrite all the same.
+        if call.body["input"] == attempt.body["input"] and not attempt.conversation.has_asked:
             self.require(call.raw == attempt.sent, TRANSPARENT, "the request's bytes changed", attempt)
         elif "previous_response_id" not in attempt.body:
             sent, got = map(DECODERS[attempt.encoding or "identity"], (attempt.sent, call.raw))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import aiohttp
 import psutil
 
-from tests.stress import transport
+from tests.stress import report, transport
 from tests.stress.agent import Agent
 from tests.stress.deployment import STORE_SECONDS, Deployment, Replica
 from tests.stress.invariants import FAIL_OPEN, Judge
@@ -39,7 +39,7 @@ _SPELLINGS = ({"separators": (",", ":"), "ensure_ascii": False}, {}, {"separator
 _KILLS = ("kill at first use", "kill in a compaction", "terminate")
 _REQUESTS_PER_DISASTER = 1000
 _SAMPLES = 10
-_MOST_VIOLATIONS = 20
+_MOST_VIOLATIONS = 10
 
 
 @dataclass
@@ -53,10 +53,11 @@ class Sample:
 
 
 class Simulation:
-    def __init__(self, store, folder, requests, seed, on_sample=lambda sample: None):
+    def __init__(self, store, folder, requests, seed, tell=print):
         self._store, self._folder, self._wanted, self._seed = STORES[store](folder), folder, requests, seed
-        self._on_sample = on_sample
-        self.judge, self.requests, self.samples = Judge(), 0, []
+        self._tell = tell
+        self.judge = Judge(lambda violation: tell(report.story(violation)))
+        self.requests, self.samples = 0, []
         self.seen = self.judge.seen
         self._numbers, self._ambush, self._has_disasters_left = itertools.count(), "", True
 
@@ -242,7 +243,7 @@ class Simulation:
         self.judge.exposed(await self._store.content(), "the store")
         seconds = time.monotonic() - self._began
         self.samples.append(Sample(self.requests, seconds, memory, tasks, sockets, await self._store.size()))
-        self._on_sample(self.samples[-1])
+        self._tell(report.row(self.samples[-1]))
 
     async def _check_at_rest(self):
         await self._session.close()

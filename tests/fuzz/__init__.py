@@ -1,0 +1,1 @@
+"""Fuzzers for the parsers that this project wrote, each against a plain reading with `json`."""

@@ -1,0 +1,17 @@
+"""A short, seeded run of each fuzzer."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.integration.programs import run
+
+RUNS = 4000
+
+
+@pytest.mark.parametrize("target", ["body", "events", "sealed"])
+async def test_a_parser_agrees_with_its_reference(target, tmp_path):
+    options = [f"-runs={RUNS}", "-seed=1", f"-artifact_prefix={tmp_path}/"]
+    result = await run(sys.executable, "-m", "tests.fuzz", target, *options, cwd=Path(__file__).parents[2])
+    assert f"Done {RUNS} runs" in result.stderr

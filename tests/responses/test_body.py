@@ -1,0 +1,113 @@
+"""The layout of a body, the memo and the splice."""
+
+import json
+
+import pytest
+
+from proxy.history.memo import Memo
+from proxy.responses import wire
+from proxy.responses.body import read_body
+from proxy.responses.items import WRAPPERS
+from tests.support.agent import tool_pair, worked_history
+
+TENANT = bytes(32)
+
+
+def new_memo(max_bytes=1 << 20):
+    return Memo(max_bytes, WRAPPERS)
+
+
+def body_of(items, **fields):
+    return json.dumps({"model": "m", "input": items, **fields}).encode()
+
+
+def test_a_splice_keeps_every_byte_outside_the_input():
+    head = b' {"instructions" : "\\"input\\":[1]} \\u00e9", "n":1.10,"m":{"input":[2]},\n"\\u0069nput"\t: '
+    tail = b' , "z":1E3 }\n'
+    body = read_body(head + b'[ {"a":"],["} ,\n{"b" : 1.50} ]' + tail)
+    assert [bytes(body.item(index)) for index in (0, 1)] == [b'{"a":"],["}', b'{"b" : 1.50}']
+    assert body.with_input([b"{}", b"", body.run(1)]) == head + b'[{},{"b" : 1.50}]' + tail
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b'{"input":[1],"input":[2]}',
+        b'{"input":[1],"\\u0069nput":[1]}',
+        b'{"a":12,"a":1}',
+        b'{"a":1,"b":2,"a":1}',
+        b'{"input":[1,]}',
+        b'{"input":[]} {}',
+        b'\xef\xbb\xbf{"input":[]}',
+        b"[]",
+        b"",
+        b'{"input":' + b"[" * 100_000 + b"]" * 100_000 + b"}",
+    ],
+    ids=lambda data: repr(data[:40]),
+)
+def test_what_two_parsers_could_read_differently_is_unreadable(data):
+    with pytest.raises(wire.Unreadable):
+        read_body(data)
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (rb"\ud83d", "\ufffd"),
+        (rb"\uDE00a", "\ufffda"),
+        (rb"\ud83d\ud83d\ude00\ude00", "\ufffd😀\ufffd"),
+        (rb"\\ud83d\ude00", "\\ud83d\ufffd"),
+        (rb"\ud83d\\ude00", "\ufffd\\ude00"),
+        (rb"\\\ud83d", "\\\ufffd"),
+    ],
+)
+def test_a_lone_surrogate_is_read_and_goes_on_as_it_was_written(written, meant):
+    data = b'{"input":[{"content":"%s"}]}' % written
+    body = read_body(data)
+    assert wire.loads(body.item(0)) == {"content": meant}
+    assert body.with_input([body.run()]) == data
+
+
+@pytest.mark.parametrize("value", [b"0,", b"[[[]]],", b'{"":{}},', b'"\\\\",'])
+def test_a_flood_of_values_is_unreadable(value):
+    count = wire.MAX_VALUES // sum(map(value.count, b",[{")) + 1
+    data = b'{"input":[%s0]}' % (value * count)
+    for read in (read_body, wire.loads, lambda data: wire.loads(memoryview(data))):
+        with pytest.raises(wire.Unreadable, match="too many values"):
+            read(data)
+
+
+def test_punctuation_inside_text_is_no_flood():
+    text = '\\",[{' * wire.MAX_VALUES
+    assert wire.loads(read_body(body_of([{"content": text}])).item(0)) == {"content": text}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda items: body_of(items + tool_pair(9)),
+        lambda items: body_of(items[:-2] + tool_pair(9)),
+        lambda items: body_of(items).replace(b"Do the task.", b"Do the test."),
+        lambda items: body_of(items, user="another end user"),
+        lambda items: body_of(items, tools=[{"input": []}]),
+    ],
+    ids=["extended", "forked", "edited in place", "another end user", "a later field"],
+)
+async def test_the_memo_changes_no_result(change):
+    memo, items = new_memo(), worked_history(4)
+    await memo.read(body_of(items), TENANT)
+    assert await memo.read(change(items), TENANT) == await new_memo(0).read(change(items), TENANT)
+
+
+@pytest.mark.parametrize("tail", [b',"model":"other"}', b',"input":[]}', b"}}"])
+async def test_the_memo_does_not_hide_a_bad_ending(tail):
+    memo, data = new_memo(), body_of(worked_history(4))
+    await memo.read(data, TENANT)
+    with pytest.raises(wire.Unreadable):
+        await memo.read(data[:-1] + tail, TENANT)
+
+
+async def test_the_memo_shares_nothing_between_tenants():
+    memo, data = new_memo(), body_of(worked_history(4))
+    one, other = [await memo.read(data, key) for key in (TENANT, b"t" * 32)]
+    assert one.family != other.family
