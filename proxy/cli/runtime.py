@@ -5,6 +5,7 @@ import contextlib
 import errno
 import gc
 import logging
+import resource
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+import uvloop
 from aiohttp import web
 
 from proxy import catalog, faults
@@ -26,6 +28,7 @@ T = TypeVar("T")
 log = logging.getLogger("proxy")
 
 _MAX_HEADER_BYTES = 65_536
+_IDLE_SECONDS = 650  # longer than load balancers keep a connection, so that it is they who close it
 _UPKEEP_SECONDS = 1
 _CLOSING_SECONDS = 0.5
 
@@ -35,16 +38,11 @@ class Running:
     service: Service
     url: str = ""
     admin_url: str = ""
-    is_ready: bool = True
 
 
 def run_loop(main: Coroutine[Any, Any, T]) -> T:
     # A thread that parses or counts then holds up other requests for half a millisecond, not five.
     sys.setswitchinterval(0.0005)
-    if sys.platform == "win32":
-        return asyncio.run(main)
-    import uvloop
-
     return uvloop.run(main)
 
 
@@ -52,6 +50,7 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
 async def running(config: Config) -> AsyncIterator[Running]:
     """Raises ConfigError or StoreError."""
     settings = config.settings
+    _allow_open_files(2 * settings.max_requests + 1024)
     store = Store(
         settings.store,
         secret=settings.secret,
@@ -69,12 +68,13 @@ async def running(config: Config) -> AsyncIterator[Running]:
         faults.listeners.append(service.books.fault)
         stack.callback(faults.listeners.remove, service.books.fault)
 
-        admin = admin_app(settings, store, service.books.metrics, lambda: proxy.is_ready)
+        admin = admin_app(settings, store, service.books.metrics, lambda: service.is_ready)
         admin_runner = web.AppRunner(admin, access_log=None, shutdown_timeout=_CLOSING_SECONDS)
         server = web.Server(
             partial(handle, service),
             handler_cancellation=True,
             auto_decompress=False,
+            keepalive_timeout=_IDLE_SECONDS,
             access_log=None,
             max_line_size=_MAX_HEADER_BYTES,
             max_field_size=_MAX_HEADER_BYTES,
@@ -90,8 +90,16 @@ async def running(config: Config) -> AsyncIterator[Running]:
 
         threading.Thread(target=_warm_up, daemon=True).start()
         stack.callback(asyncio.create_task(_keep_up(service)).cancel)
-        stack.push_async_callback(_drain, proxy, runner)
+        stack.push_async_callback(_drain, service, runner)
         yield proxy
+
+
+def _allow_open_files(count: int) -> None:
+    """A request takes two sockets, and the usual soft limit is 1,024 or less."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
 async def _listen(runner: web.BaseRunner, host: str, port: int, flag: str) -> str:
@@ -118,9 +126,9 @@ async def _keep_up(service: Service) -> None:
         await service.engine.jobs.count_unused()
 
 
-async def _drain(proxy: Running, runner: web.BaseRunner) -> None:
-    service, clock = proxy.service, asyncio.get_running_loop().time
-    proxy.is_ready = False
+async def _drain(service: Service, runner: web.BaseRunner) -> None:
+    clock = asyncio.get_running_loop().time
+    service.is_ready = False
     await asyncio.sleep(service.settings.drain_seconds)  # for load balancers to notice
     service.stopping.set()
     deadline = clock() + service.settings.grace_seconds

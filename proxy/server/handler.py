@@ -16,9 +16,9 @@ from proxy.server import intake
 from proxy.server.admission import Ticket
 from proxy.server.caller import Caller, identify
 from proxy.server.destination import find_destination
-from proxy.server.exchange import Exchange, read_request
+from proxy.server.exchange import Exchange
 from proxy.server.relay import Relay
-from proxy.server.resolve import with_items_opened
+from proxy.server.resolve import read_request, with_items_opened
 from proxy.server.service import Service
 from proxy.server.steps import Answer, Forward
 from proxy.server.stored import StoredResponse
@@ -79,7 +79,7 @@ async def _manage(
             await relay.hold(step.hold or (settings.hold_seconds if upstream.status >= 400 else 0))
             next_step = await exchange.recover(relay.reply) if relay.is_complete else None
             if not next_step:
-                return await relay.release(request, exchange, service.tasks)
+                return await relay.release(request, exchange, service)
         step = next_step
     return _answer(step, visit, exchange)
 
@@ -110,12 +110,12 @@ async def _pass_on(
         tap = Tap(upstream.status, upstream.headers, admission.max_body_bytes, step.amendment)
         relay = Relay(upstream, visit, tap if observer else None)
         await relay.hold(0)
-        return await relay.release(request, observer, service.tasks)
+        return await relay.release(request, observer, service)
 
 
 def _answer(answer: Answer, visit: Visit, exchange: Exchange) -> web.Response:
     headers = exchange.reply_headers(200)
-    if visit.route == "responses" and exchange.is_stream:
+    if answer.is_stream:
         events = b"".join(map(sse.encode_event, events_of(answer.response)))
         return web.Response(body=events, headers=headers, content_type="text/event-stream")
     document = as_compaction(answer.response) if visit.route == "compact" else answer.response

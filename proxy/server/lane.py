@@ -17,8 +17,9 @@ from proxy.responses.errors import Refusal
 from proxy.responses.reply import Reply
 from proxy.responses.wire import as_text
 from proxy.server.connection import Connection
-from proxy.server.exchange import Exchange, read_request
+from proxy.server.exchange import Exchange
 from proxy.server.inbox import Frame, Inbox
+from proxy.server.resolve import read_request
 from proxy.server.steps import WHOLE_REPLY, Forward, Step
 from proxy.server.visit import Visit
 

@@ -45,6 +45,23 @@ class Recorder:
         elif link.has_content or link.unbooked or resolved.previous_id:
             await self.chains.record(scope.tenant, scope.conversation, link)
 
+    async def record_served(self, response_id: str, run: bytes) -> None:
+        """The provider has never heard of a response that we wrote, so a chain from it starts anew."""
+        history, scope = self.turn.history, self.turn.scope
+        leading = bytes(history.body.run(0, history.outline.leading))
+        link = Link(
+            id=response_id,
+            label=self.turn.label,
+            has_content=True,
+            leading=leading,
+            input=run,
+            is_upstream=False,
+        )
+        if self.may_store_content:
+            await self.chains.record(scope.tenant, scope.conversation, link)
+        elif self.local is not None:
+            self.local[link.id] = link
+
     def _with_input(self, link: Link, position: Position | None) -> Link:
         resolved, history = self.resolved, self.turn.history
         body, leading = history.body, history.outline.leading

@@ -7,10 +7,10 @@ import aiohttp
 from aiohttp import web
 
 from proxy import faults
-from proxy.background import Tasks
 from proxy.responses.errors import Refusal
 from proxy.responses.reply import Reply
 from proxy.server import headers as header_rules
+from proxy.server.service import Service
 from proxy.server.steps import WHOLE_REPLY, Observer
 from proxy.server.tap import Tap
 from proxy.server.visit import Visit
@@ -60,9 +60,11 @@ class Relay:
             raise Refusal(502, "upstream_cut", "The upstream broke off its reply.") from None
 
     async def release(
-        self, request: web.BaseRequest, observer: Observer | None, tasks: Tasks
+        self, request: web.BaseRequest, observer: Observer | None, service: Service
     ) -> web.StreamResponse:
         response = self._response(observer)
+        if not service.is_ready:  # The client's next request should find another replica.
+            response.force_close()
         content, reply = self._upstream.content, self.reply
         chunk, unsettled = b"".join(self._held), observer
         self._held.clear()
@@ -92,7 +94,7 @@ class Relay:
                 request.transport.close()
         finally:
             if unsettled:  # A background response runs on, and may be polled.
-                tasks.start(unsettled.finish(reply))
+                service.tasks.start(unsettled.finish(reply))
         return response
 
     def _response(self, observer: Observer | None) -> web.StreamResponse:

@@ -4,12 +4,16 @@ from dataclasses import dataclass
 
 from cachetools import LRUCache
 
+from proxy import faults
 from proxy.background import offload
+from proxy.compaction.ports import Provider, Turn
+from proxy.compaction.records import Scope
+from proxy.config import Config
 from proxy.history.outline import History
 from proxy.responses import wire
 from proxy.responses.body import Body, read_body
 from proxy.responses.items import SEALED_MARKER, Kind, message
-from proxy.server.caller import Caller
+from proxy.server.caller import Caller, as_label, cohort_of
 from proxy.server.sealed import Opened, open_items
 from proxy.server.service import Service
 from proxy.store.chains import Link
@@ -17,6 +21,7 @@ from proxy.store.chains import Link
 LocalLinks = LRUCache[str, Link]
 
 _INLINE_BYTES = 1 << 20
+_MAX_MODEL_CHARACTERS = 256
 
 
 @dataclass(slots=True)
@@ -30,6 +35,16 @@ class Resolved:
     delta: bytes = b""  # what a chained request adds
     was_opened: bool = False  # it held compaction items of ours
     label: str = ""  # inherited from the chain or an item
+
+
+async def read_request(service: Service, caller: Caller, data: bytes | None) -> History | None:
+    """None for what is not a JSON object that we can read."""
+    try:
+        return await service.memo.read(data, caller.tenant_key, caller.label) if data else None
+    except Exception as error:
+        if not isinstance(error, wire.Unreadable):
+            faults.survived("planning", error)
+        return None
 
 
 async def resolve(
@@ -59,6 +74,20 @@ async def resolve(
         resolved.history = await _read(service, caller, history.body, opened.runs)
         resolved.was_opened, resolved.label = True, opened.label
     return resolved
+
+
+def turn_of(resolved: Resolved, caller: Caller, config: Config, provider: Provider) -> Turn:
+    """The request as compaction sees it. With no family, a history matches and makes no checkpoint."""
+    history, body = resolved.history, resolved.sent
+    model = body.text("model")[:_MAX_MODEL_CHARACTERS]
+    policy = caller.policy(config, model)
+    family = history.family if resolved.is_whole else b""
+    named = resolved.conversation_id or body.text("prompt_cache_key") or resolved.label
+    label = caller.label or as_label(named or family.hex() or resolved.previous_id)
+    scope = Scope(caller.tenant, family, caller.account(label))
+    return Turn(
+        history, scope, model, policy, config.models, provider, label, cohort_of(policy, scope.conversation)
+    )
 
 
 async def with_items_opened(service: Service, caller: Caller, data: bytes | None) -> bytes | None:

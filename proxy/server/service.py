@@ -38,6 +38,7 @@ class Service:
         )
         self.accepted_credentials: TTLCache[bytes, bool] = TTLCache(100_000, _TRUSTED_SECONDS)
         self.unfetchable_chains: TTLCache[str, bool] = TTLCache(10_000, _TRUSTED_SECONDS)
+        self.is_ready = True
         self.stopping = asyncio.Event()
         self._watch_gauges()
 

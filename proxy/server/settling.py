@@ -57,16 +57,3 @@ async def settle(service: Service, recorder: Recorder, sent: Sent, reply: Reply)
         unbooked=msgspec.msgpack.encode(entry) if is_running else b"",
     )
     await recorder.record(link, plan.position, reply.output)
-
-
-async def record_served(recorder: Recorder, response_id: str, run: bytes) -> None:
-    """The provider has never heard of a response that we wrote, so a chain from it starts anew."""
-    turn = recorder.turn
-    leading = bytes(turn.history.body.run(0, turn.history.outline.leading))
-    link = Link(
-        id=response_id, label=turn.label, has_content=True, leading=leading, input=run, is_upstream=False
-    )
-    if recorder.may_store_content:
-        await recorder.chains.record(turn.scope.tenant, turn.scope.conversation, link)
-    elif recorder.local is not None:
-        recorder.local[link.id] = link

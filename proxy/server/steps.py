@@ -23,6 +23,7 @@ class Answer:
     """The proxy answers by itself."""
 
     response: Json
+    is_stream: bool
 
 
 Step = Forward | Answer

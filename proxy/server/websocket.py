@@ -14,9 +14,9 @@ from proxy.server import headers as header_rules
 from proxy.server.admission import Ticket
 from proxy.server.caller import Caller
 from proxy.server.connection import ClientSocket, Connection
-from proxy.server.exchange import read_request
 from proxy.server.lane import Lane, Request
 from proxy.server.outbound import UpstreamSocket
+from proxy.server.resolve import read_request
 from proxy.server.service import Service
 from proxy.server.visit import Visit
 
