@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from blake3 import blake3
 from cachetools import LRUCache, TTLCache
 from msgspec import Struct
 
@@ -89,7 +90,11 @@ class Chains:
         key = _key(tenant, link.id)
         self._cache[key] = link
         sealed = await offload(link.memory > _INLINE_BYTES, self._vault.seal, link, key)
-        await self._vault.write_for_others(Record(key, sealed, owner))
+        # Another replica may get the next request, and no provider can stand in for a response of ours.
+        if self._vault.backend.shared or not link.is_upstream:
+            await self._vault.write_now(Record(key, sealed, owner))
+        else:
+            self._vault.write_later(Record(key, sealed, owner))
 
     async def delete(self, tenant: str, response_id: str) -> None:
         """Raises Unavailable."""
@@ -121,8 +126,11 @@ class Chains:
         for key, sealed in zip(keys, await self._vault.read(keys), strict=True):
             if link := await offload(len(sealed or b"") > _INLINE_BYTES, self._vault.open, sealed, key, Link):
                 links[link.id] = self._cache[key] = link
+            else:
+                self._cache.pop(key, None)
         return links
 
 
 def _key(tenant: str, response_id: str) -> str:
-    return f"{tenant}:link:{response_id}"
+    """Hashed, because a client chooses the id, and so its length."""
+    return f"{tenant}:link:{blake3(response_id.encode()).hexdigest(16)}"

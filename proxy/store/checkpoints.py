@@ -1,6 +1,5 @@
 """Checkpoints, marks and learned facts: in the store, with memory in front of it and in place of it."""
 
-import contextlib
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
@@ -17,6 +16,8 @@ from proxy.store.vault import Unavailable, Vault
 _MAX_MARKS = 50_000
 _INLINE_BYTES = 256 << 10
 _FACT_SECONDS = 60
+
+Place = tuple[bytes, str]  # a fingerprint, and the name of a slot there
 
 
 @dataclass(slots=True)
@@ -56,20 +57,19 @@ class Checkpoints:
         floor = next((key for key in held if key[1].startswith(ACTIVE)), None)
         wants_mark = len(prints) > SIZE and (vault.backend.shared or not mark)
         key = _mark_key(scope) if wants_mark else ""
+        origin = entries[-1].origin if floor else b""
         newer = prints[prints.rfind(floor[0]) :] if floor else prints
         try:
-            slots, sealed_mark = await vault.ask(vault.backend.find, scope, newer, held.keys() - unsaved, key)
+            stored_slots, leases, sealed_mark = await self._read(scope, newer, held, unsaved, key)
         except Unavailable:
             return _found(held, [], prints, mark)
 
-        leases = [slot.value.decode() for slot in slots if slot.name == LEASE]
-        usable = {place: held[place] for place in unsaved}
-        for slot in slots:
-            if slot.name != LEASE and (c := await self._open(scope, slot) if slot.value else held[slot[:2]]):
-                usable[slot[:2]] = c
+        usable = {place: held[place] for place in unsaved} | stored_slots
         if floor and not any(name.startswith(ACTIVE) for _, name in usable):
-            await self._reconcile(entries[-1])
-            return await self.find(scope, prints)
+            if not await self._should_restore(entries[-1], origin):
+                self._drop(entries[-1])
+                return await self.find(scope, prints)
+            usable = held | usable
         stored = vault.open(sealed_mark, key, Mark)
         if stored and (not mark or prints.rfind(stored.fingerprint) > prints.rfind(mark.fingerprint)):
             mark = stored
@@ -120,11 +120,35 @@ class Checkpoints:
             self._vault.write_later(Record(key, self._vault.seal(mark, key), scope.conversation))
         for entry in list(self._unsaved.values()):
             for name in sorted(entry.unsaved):
-                await self._put(entry.scope, name, entry.slots[name], patient=True)
+                if name in entry.unsaved:
+                    await self._put(entry.scope, name, entry.slots[name], patient=True)
 
     def forget(self, owner_prefix: str) -> None:
         for entry in [e for e in self._entries.values() if e.scope.conversation.startswith(owner_prefix)]:
             self._drop(entry)
+        for scope in [s for s in self._unsaved_marks if s.conversation.startswith(owner_prefix)]:
+            del self._unsaved_marks[scope]
+
+    async def _read(
+        self, scope: Scope, prints: bytes, held: dict[Place, Checkpoint], unsaved: set[Place], key: str
+    ) -> tuple[dict[Place, Checkpoint], list[str], bytes | None]:
+        """The checkpoints, the leases' holders and the record at `key`. Raises Unavailable."""
+        found: dict[Place, Checkpoint] = {}
+        leases = []
+        while True:
+            slots, record = await self._vault.ask(
+                self._vault.backend.find, scope, prints, held.keys() - unsaved, key
+            )
+            for slot in slots:
+                if slot.name == LEASE:
+                    leases.append(slot.value.decode(errors="replace"))
+                elif checkpoint := await self._open(scope, slot) if slot.value else held.get(slot[:2]):
+                    found[slot[:2]] = checkpoint
+            active = [slot[:2] for slot in slots if slot.name.startswith(ACTIVE)]
+            if not active or any(place in found for place in active):
+                return found, leases, record
+            # One that is damaged, or of a later format, must not hide those before it.
+            prints = prints[: prints.find(active[0][0])]
 
     async def _put(
         self, scope: Scope, name: str, checkpoint: Checkpoint, patient: bool = False
@@ -153,15 +177,18 @@ class Checkpoints:
         self._hold(scope, slot.name, checkpoint, saved=True)
         return checkpoint
 
-    async def _reconcile(self, entry: _Entry) -> None:
+    async def _should_restore(self, entry: _Entry, origin: bytes) -> bool:
         """The store lacks what we hold: it was erased or has expired, unless the store lost everything."""
-        with contextlib.suppress(StoreError):
-            await self._vault.connect()
-        if entry.origin == self._vault.keyring.origin:
-            self._drop(entry)
-        else:
-            entry.unsaved.update(entry.slots)
-            self._unsaved[short(entry.fingerprint)] = entry
+        try:
+            if not self._vault.is_up or not await self._vault.connect():
+                return True  # for this request; a later one will find out
+        except StoreError:
+            return True
+        if origin == self._vault.keyring.origin:
+            return False
+        for name, checkpoint in list(entry.slots.items()):
+            self._hold(entry.scope, name, checkpoint, saved=False)
+        return True
 
     def _entries_along(self, prints: bytes) -> list[_Entry]:
         entries = []
@@ -181,8 +208,9 @@ class Checkpoints:
         entry.origin = self._vault.keyring.origin
         entry.slots[name] = checkpoint
         (entry.unsaved.discard if saved else entry.unsaved.add)(name)
-        if name.startswith(ACTIVE) and _prepared_slot(checkpoint) not in entry.unsaved:
+        if name.startswith(ACTIVE):
             entry.slots.pop(_prepared_slot(checkpoint), None)
+            entry.unsaved.discard(_prepared_slot(checkpoint))
         self._room -= entry.memory
         if entry.unsaved:
             self._unsaved[index] = entry
@@ -202,9 +230,7 @@ class Checkpoints:
         return "fact:" + blake3(name.encode(), key=self._vault.keyring.identity).hexdigest(16)
 
 
-def _found(
-    slots: dict[tuple[bytes, str], Checkpoint], leases: list[str], prints: bytes, mark: Mark | None
-) -> Found:
+def _found(slots: dict[Place, Checkpoint], leases: list[str], prints: bytes, mark: Mark | None) -> Found:
     found = Found(leases=leases, mark=mark)
     places = sorted(slots, key=lambda p: (prints.rfind(p[0]), slots[p].generation), reverse=True)
     for place in places:

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from proxy.store.backend import Backend, Record, StoreError
-from proxy.store.cipher import Cipher, derive, key_id
+from proxy.store.cipher import Cipher, Unsealable, derive, key_id
 
 _ORIGIN = "origin"  # the id of the store's first key, then bytes that tell this store from any other
 
@@ -33,16 +33,14 @@ class Keyring:
         self.origin = b""
 
     async def load(self, backend: Backend) -> None:
+        """Writes only what has changed, so that a full store can still be read."""
         names = [f"keyring:{key_id(key).hex()}" for key in self._keys]
         origin = await backend.create(_ORIGIN, key_id(self._keys[0]) + os.urandom(8))
-        rings = [
-            msgspec.msgpack.decode(self.cipher.open(sealed, name), type=_Ring)
-            for name, sealed in zip(names, await backend.read(names), strict=True)
-            if sealed
-        ]
+        stored = zip(names, await backend.read(names), strict=True)
+        rings = {name: self._opened(sealed, name) for name, sealed in stored if sealed}
         first = next((key for key in self._keys if origin.startswith(key_id(key))), None)
         if rings:
-            self.identity = rings[0].identity
+            self.identity = next(iter(rings.values())).identity
         elif not first:
             raise StoreError(
                 "COMPACTION_PROXY_SECRET is not the secret that this store was written with. "
@@ -50,11 +48,18 @@ class Keyring:
             )
         elif not self.origin:  # Otherwise the store was emptied under us, and our identity stands.
             self.identity = derive(first, "identity")
-        used = sorted({self._keys[0], *(key for ring in rings for key in ring.keys)})
+        used = sorted({self._keys[0], *(key for ring in rings.values() for key in ring.keys)})
         self.cipher.learn(used)
-        ring = msgspec.msgpack.encode(_Ring(self.identity, used))
-        await backend.write([Record(names[0], self.cipher.seal(ring, names[0]), seconds=0)])
+        if (ring := _Ring(self.identity, used)) != rings.get(names[0]):
+            sealed = self.cipher.seal(msgspec.msgpack.encode(ring), names[0])
+            await backend.write([Record(names[0], sealed, seconds=0)])
         self.origin = origin
+
+    def _opened(self, sealed: bytes, name: str) -> _Ring:
+        try:
+            return msgspec.msgpack.decode(self.cipher.open(sealed, name), type=_Ring)
+        except Unsealable as error:
+            raise StoreError(f"The store's record {name} cannot be read: {error}.") from None
 
 
 def local_secret(path: Path) -> str:

@@ -1,17 +1,13 @@
 """The Redis backend, for Redis or Valkey, standalone or cluster."""
 
 import asyncio
+import math
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Iterable, Sequence, Set
-from itertools import islice
-from typing import Any
+from collections.abc import Sequence, Set
 
 import msgspec
-from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-from redis.exceptions import AuthenticationError
+from redis.exceptions import NoPermissionError
 
 from proxy.compaction.records import Scope
 from proxy.store import redis_scripts as scripts
@@ -26,184 +22,164 @@ from proxy.store.backend import (
     StoreError,
     scoped_key,
 )
+from proxy.store.redis_link import Command, RedisLink
 
 _PREFIX = "cpx:"
-_COMMANDS_AT_ONCE = 16
-_SCRIPTS = {
-    "find": scripts.FIND,
-    "put_first": scripts.PUT_FIRST,
-    "lease": scripts.LEASE,
-    "read": scripts.READ,
-    "count": scripts.COUNT,
-    "add": scripts.ADD % ", ".join(f"'{sort}'" for sort in SORTS[1:]),
-}
+_ACCOUNT_PARTS = ("totals", "points", "events", "owns")
+_ADD = scripts.ADD % ", ".join(f"'{sort}'" for sort in SORTS[1:])
+_ACCOUNTS_AT_ONCE = 16  # which leaves most connections to requests
+_KEYS_AT_ONCE = 500
 
 
 class RedisBackend:
     shared = True
 
     def __init__(self, url: str, retention_seconds: float) -> None:
-        self._url = url
-        self._retention_ms = max(1, int(retention_seconds * 1000))
-        self._client: Any = None
-        self._scripts: dict[str, Any] = {}
+        self._link = RedisLink(url)
+        self._retention_ms = _ms(retention_seconds)
 
     async def connect(self) -> None:
+        await self._link.connect()
         try:
-            if not self._client:
-                self._client = await self._new_client()
-                self._scripts = {name: self._client.register_script(text) for name, text in _SCRIPTS.items()}
             version = int(await self.create("format", b"%d" % FORMAT))
-        except AuthenticationError as error:
-            raise StoreError("The store refused the user name or password in its URL.") from error
+        except NoPermissionError as error:
+            raise StoreError(f"The store's user must be allowed to read and write {_PREFIX}*.") from error
         if version > FORMAT:
             raise StoreError(f"The store is in format {version}; this release reads up to {FORMAT}.")
 
-    async def _new_client(self) -> Any:
-        # One retry, at once, replaces a connection that the server has closed. The caller sets the time-out.
-        options: dict[str, Any] = {"retry": Retry(NoBackoff(), 1), "socket_connect_timeout": 2, "protocol": 2}
-        try:
-            client = Redis.from_pool(
-                BlockingConnectionPool.from_url(self._url, max_connections=64, **options)
-            )
-        except ValueError as error:
-            raise StoreError("The store's URL is not a valid redis:// or rediss:// URL.") from error
-        keep = False
-        try:
-            keep = not (await client.info("cluster")).get("cluster_enabled")
-        finally:
-            if not keep:
-                await client.aclose()
-        # A cluster client has no queue for connections: past its maximum it fails.
-        return client if keep else RedisCluster.from_url(self._url, max_connections=4096, **options)
-
     async def close(self) -> None:
-        if self._client:
-            await self._client.aclose()
+        await self._link.close()
 
     async def find(
         self, scope: Scope, prints: bytes, known: Set[tuple[bytes, str]], key: str
     ) -> tuple[list[Slot], bytes | None]:
-        keys = [_slots(scope), _PREFIX + (key or scoped_key(scope, "none"))]
+        keys = (_slots(scope), _PREFIX + (key or scoped_key(scope, "none")))
         names = b"".join(fingerprint + name.encode() + b";" for fingerprint, name in known)
-        record, *flat = await self._scripts["find"](keys, [prints, names, self._retention_ms])
-        return [
-            Slot(flat[i], flat[i + 1].decode(), flat[i + 2]) for i in range(0, len(flat), 3)
-        ], record or None
+        record, *flat = await self._link.script(scripts.FIND, keys, (prints, names, self._retention_ms))
+        slots = [
+            Slot(flat[i], flat[i + 1].decode(errors="replace"), flat[i + 2]) for i in range(0, len(flat), 3)
+        ]
+        return slots, record or None
 
     async def put_first(self, scope: Scope, slot: Slot, replacing: str) -> bytes:
         key = _slots(scope) + slot.fingerprint
-        await self._own(scope.conversation, [key])
-        return bytes(
-            await self._scripts["put_first"]([key], [slot.name, slot.value, replacing, self._retention_ms])
-        )
+        await self._link.commands(self._owning(scope.conversation, [key]))
+        arguments = (slot.name, slot.value, replacing, self._retention_ms)
+        return bytes(await self._link.script(scripts.PUT_FIRST, [key], arguments))
 
     async def lease(self, scope: Scope, fingerprint: bytes, holder: str, seconds: float) -> bool:
-        return bool(
-            await self._scripts["lease"]([_slots(scope) + fingerprint], [holder, int(seconds * 1000)])
-        )
+        key = _slots(scope) + fingerprint
+        return bool(await self._link.script(scripts.LEASE, [key], (holder, _ms(seconds))))
 
     async def read(self, keys: Sequence[str]) -> list[bytes | None]:
-        return await _together(self._scripts["read"]([_PREFIX + key], [self._retention_ms]) for key in keys)
-
-    async def write(self, records: Sequence[Record]) -> None:
-        pipeline = self._client.pipeline(transaction=False)
-        owned = defaultdict(list)
-        for record in records:
-            life = self._retention_ms if record.seconds is None else int(record.seconds * 1000)
-            pipeline.set(_PREFIX + record.key, record.value, px=life or None)
-            if record.owner:
-                owned[record.owner].append(_PREFIX + record.key)
-        for owner, keys in owned.items():
-            self._queue_ownership(pipeline, owner, keys)
-        await pipeline.execute()
-
-    async def _own(self, owner: str, keys: Sequence[bytes]) -> None:
-        await self._queue_ownership(self._client.pipeline(transaction=False), owner, keys).execute()
-
-    def _queue_ownership(self, pipeline: Any, owner: str, keys: Sequence[str | bytes]) -> Any:
-        return pipeline.sadd(_account(owner, "owns"), *keys).pexpire(
-            _account(owner, "owns"), self._retention_ms
+        # Use keeps a link alive. Other records are written again, or expire sooner by design.
+        renewal = ("PX", self._retention_ms)
+        return await self._link.commands(
+            [
+                ("GETEX", _PREFIX + key, *renewal) if ":link:" in key else ("GET", _PREFIX + key)
+                for key in keys
+            ]
         )
 
+    async def write(self, records: Sequence[Record]) -> None:
+        writes: list[Command] = []
+        owned = defaultdict(list)
+        for record in records:
+            life = self._retention_ms if record.seconds is None else _ms(record.seconds)
+            writes.append(("SET", _PREFIX + record.key, record.value, *(("PX", life) if life else ())))
+            if record.owner:
+                owned[record.owner].append(_PREFIX + record.key)
+        claims = [command for owner, keys in owned.items() for command in self._owning(owner, keys)]
+        await self._link.commands(claims + writes)
+
+    def _owning(self, owner: str, keys: Sequence[str | bytes]) -> list[Command]:
+        """Sent before the keys are written, so that erasure can find them whatever fails."""
+        owns = _account(owner, "owns")
+        return [("SADD", owns, *keys), ("PEXPIRE", owns, self._retention_ms)]
+
     async def create(self, key: str, value: bytes) -> bytes:
-        await self._client.set(_PREFIX + key, value, nx=True)
-        return bytes(await self._client.get(_PREFIX + key) or value)
+        # A full server refuses every SET, even one that would change nothing.
+        if not (stored := await self._link.command("GET", _PREFIX + key)):
+            _, stored = await self._link.commands([("SETNX", _PREFIX + key, value), ("GET", _PREFIX + key)])
+        return bytes(stored or value)
 
     async def delete(self, key: str) -> None:
-        await self._client.unlink(_PREFIX + key)
+        await self._link.command("UNLINK", _PREFIX + key)
 
     async def count(self, key: str, amount: float, seconds: float) -> float:
-        return float(await self._scripts["count"]([_PREFIX + key], [amount, int(seconds * 1000)]))
+        return float(await self._link.script(scripts.COUNT, [_PREFIX + key], (amount, _ms(seconds))))
 
     async def add(self, changes: Sequence[AccountChange], writer: str, batch: int) -> None:
-        totals = await _together(self._add(change, writer, batch) for change in changes)
-        pipeline = self._client.pipeline(transaction=False)
-        for column, sort in enumerate(SORTS):
-            scores = {
-                c.id: float([time.time(), *row][column] or 0) for c, row in zip(changes, totals, strict=True)
-            }
-            pipeline.zadd(_index(sort), scores)
-        await pipeline.execute()
+        listings: list[Command] = []
+        for start in range(0, len(changes), _ACCOUNTS_AT_ONCE):
+            some = changes[start : start + _ACCOUNTS_AT_ONCE]
+            totals = await asyncio.gather(*(self._add(change, writer, batch) for change in some))
+            for change, row in zip(some, totals, strict=True):
+                scores = zip(SORTS, (time.time(), *row), strict=True)
+                listings += [("ZADD", _index(sort), score or 0, change.id) for sort, score in scores]
+        await self._link.commands(listings)
 
-    async def _add(self, change: AccountChange, writer: str, batch: int) -> Any:
-        keys = [_account(change.id, part) for part in ("totals", "points", "events", "owns", f"by:{writer}")]
+    async def _add(self, change: AccountChange, writer: str, batch: int) -> list[bytes | None]:
+        keys = [_account(change.id, part) for part in (*_ACCOUNT_PARTS, f"by:{writer}")]
         points, events = change.series.get("points", []), change.series.get("events", [])
         counters = msgspec.json.encode(
             {name: repr(amount) for name, amount in change.counters.items() if amount}
         )
-        head = [batch, self._retention_ms, MAX_SERIES_ENTRIES, change.summary, change.summary_time, counters]
-        return await self._scripts["add"](keys, [*head, len(points), *points, *events])
+        head = (batch, self._retention_ms, MAX_SERIES_ENTRIES, change.summary, change.summary_time, counters)
+        return list(await self._link.script(_ADD, keys, (*head, len(points), *points, *events)))
 
     async def accounts(
         self, sort: str, descending: bool, offset: int, limit: int
     ) -> list[StoredAccount | None]:
-        names = await self._client.zrange(_index(sort), offset, offset + limit - 1, desc=descending)
-        return await _together(self.account(name.decode()) for name in names)
+        order = "ZREVRANGE" if descending else "ZRANGE"
+        names = await self._link.command(order, _index(sort), offset, offset + limit - 1) if limit else []
+        return await self._accounts([name.decode() for name in names])
 
     async def account(self, account_id: str) -> StoredAccount | None:
-        fields = await self._client.hgetall(_account(account_id, "totals"))
-        counters = {
-            name.decode(): float(value) for name, value in fields.items() if not name.startswith(b"_")
-        }
-        return StoredAccount(account_id, counters, fields[b"_summary"]) if fields else None
+        return (await self._accounts([account_id]))[0]
+
+    async def _accounts(self, account_ids: list[str]) -> list[StoredAccount | None]:
+        hashes = await self._link.commands([("HGETALL", _account(name, "totals")) for name in account_ids])
+        return [_stored(name, fields) for name, fields in zip(account_ids, hashes, strict=True)]
 
     async def series(self, account_id: str, name: str) -> list[bytes]:
-        return list(await self._client.lrange(_account(account_id, name), 0, -1))
+        return list(await self._link.command("LRANGE", _account(account_id, name), 0, -1))
 
     async def erase_conversation(self, account_id: str) -> None:
-        await self._unlink(await self._client.smembers(_account(account_id, "owns")))
-        await self._unlink(_account(account_id, part) for part in ("totals", "points", "events", "owns"))
+        await self._unlink(list(await self._link.command("SMEMBERS", _account(account_id, "owns"))))
+        await self._unlink([_account(account_id, part) for part in _ACCOUNT_PARTS])
         await self._unlist([account_id])
 
     async def erase_tenant(self, tenant: str) -> None:
-        listed = [name async for name, _ in self._client.zscan_iter(_index(SORTS[0]), match=f"{tenant}-*")]
-        for name in listed:
+        for name in await self._link.members(_index(SORTS[0]), f"{tenant}-*"):
             await self.erase_conversation(name.decode())
-        await self._unlink([key async for key in self._client.scan_iter(f"{_PREFIX}{tenant}:*", count=5000)])
+        # What outlived its account, or never had one. One scan, because it visits every key.
+        ours = (f"{_PREFIX}{tenant}:".encode(), f"{_PREFIX}account:{{{tenant}-".encode())
+        await self._unlink([key for key in await self._link.keys(f"*{tenant}*") if key.startswith(ours)])
 
     async def tidy(self) -> int:
         """Keys expire by themselves, but their entries in the indexes do not."""
         cutoff = time.time() - self._retention_ms / 1000
-        while expired := await self._client.zrangebyscore(_index(SORTS[0]), 0, cutoff, start=0, num=1000):
+        oldest = ("ZRANGEBYSCORE", _index(SORTS[0]), 0, cutoff, "LIMIT", 0, _KEYS_AT_ONCE)
+        while expired := await self._link.command(*oldest):
             await self._unlist(expired)
-        nodes = {"target_nodes": RedisCluster.PRIMARIES} if isinstance(self._client, RedisCluster) else {}
-        info = await self._client.execute_command("INFO", "memory", **nodes)
-        return sum(int(node["used_memory"]) for node in ([info] if "used_memory" in info else info.values()))
+        return await self._link.used_memory()
 
-    async def _unlink(self, keys: Iterable[str | bytes]) -> None:
-        await _together(self._client.unlink(key) for key in keys)
+    async def _unlink(self, keys: Sequence[str | bytes]) -> None:
+        for start in range(0, len(keys), _KEYS_AT_ONCE):
+            await self._link.commands([("UNLINK", key) for key in keys[start : start + _KEYS_AT_ONCE]])
 
     async def _unlist(self, account_ids: Sequence[str | bytes]) -> None:
-        await _together(self._client.zrem(_index(sort), *account_ids) for sort in SORTS)
+        await self._link.commands([("ZREM", _index(sort), *account_ids) for sort in reversed(SORTS)])
 
 
-async def _together(commands: Iterable[Awaitable[Any]]) -> list[Any]:
-    results: list[Any] = []
-    waiting = iter(commands)
-    while batch := list(islice(waiting, _COMMANDS_AT_ONCE)):
-        results += await asyncio.gather(*batch) if len(batch) > 1 else [await batch[0]]
-    return results
+def _stored(account_id: str, fields: dict[bytes, bytes]) -> StoredAccount | None:
+    counters = {name.decode(): float(value) for name, value in fields.items() if not name.startswith(b"_")}
+    return StoredAccount(account_id, counters, fields[b"_summary"]) if fields else None
+
+
+def _ms(seconds: float) -> int:
+    return math.ceil(seconds * 1000)
 
 
 def _slots(scope: Scope) -> bytes:

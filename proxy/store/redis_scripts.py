@@ -18,8 +18,8 @@ while last > 0 do
         local value = ARGV[2]:find(fingerprint .. name .. ';', 1, true) and ''
           or redis.call('HGET', key, name)
         if name == 'lease' then
-          local ends, holder = value:match('(%d+) (.*)')
-          value = tonumber(ends) > now and holder
+          local ends, holder = value:match('^(%d+) (.*)')
+          value = tonumber(ends or 0) > now and holder
         end
         if value then
           for _, part in ipairs({fingerprint, name, value}) do found[#found + 1] = part end
@@ -51,8 +51,8 @@ return redis.call('HGET', KEYS[1], ARGV[1])
 LEASE = (
     _NOW
     + """
-local ends, holder = (redis.call('HGET', KEYS[1], 'lease') or '0 '):match('(%d+) (.*)')
-if holder ~= ARGV[1] and tonumber(ends) > now then return 0 end
+local ends, holder = (redis.call('HGET', KEYS[1], 'lease') or ''):match('^(%d+) (.*)')
+if holder ~= ARGV[1] and tonumber(ends or 0) > now then return 0 end
 if ARGV[2] == '0' then
   redis.call('HDEL', KEYS[1], 'lease')
   return 1
@@ -62,13 +62,6 @@ if redis.call('PTTL', KEYS[1]) < tonumber(ARGV[2]) then redis.call('PEXPIRE', KE
 return 1
 """
 )
-
-# KEYS: a record. ARGV: retention in ms. A record that expires sooner by design keeps its time.
-READ = """
-local value = redis.call('GET', KEYS[1])
-if value and KEYS[1]:find(':link:', 1, true) then redis.call('PEXPIRE', KEYS[1], ARGV[1]) end
-return value
-"""
 
 # KEYS: a counter. ARGV: amount, life in ms.
 COUNT = """
@@ -81,7 +74,7 @@ return total
 # ARGV: batch, retention in ms, entries kept, summary, its time, counters as JSON, how many points, entries.
 ADD = """
 if tonumber(redis.call('GET', KEYS[5]) or 0) < tonumber(ARGV[1]) then
-  redis.call('SET', KEYS[5], ARGV[1], 'EX', 3600)
+  redis.call('SET', KEYS[5], ARGV[1], 'PX', math.min(3600000, ARGV[2]))
   for name, amount in pairs(cjson.decode(ARGV[6])) do redis.call('HINCRBYFLOAT', KEYS[1], name, amount) end
   if tonumber(redis.call('HGET', KEYS[1], '_time') or 0) <= tonumber(ARGV[5]) then
     redis.call('HSET', KEYS[1], '_summary', ARGV[4], '_time', ARGV[5])

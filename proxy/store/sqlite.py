@@ -1,6 +1,8 @@
 """The SQLite backend: statements run on a thread, and an index in memory spares most requests the trip."""
 
 import asyncio
+import contextlib
+import fcntl
 import mmap
 import os
 import sqlite3
@@ -11,7 +13,7 @@ from typing import Any, TypeVar
 
 from proxy.compaction.records import Scope
 from proxy.history.fingerprint import matches, short
-from proxy.store.backend import ACTIVE, LEASE, AccountChange, Record, Slot, StoredAccount, StoreError
+from proxy.store.backend import ACTIVE, AccountChange, Record, Slot, StoredAccount, StoreError
 from proxy.store.sqlite_tables import Tables
 
 T = TypeVar("T")
@@ -44,12 +46,16 @@ class SqliteBackend:
                 raise StoreError(f"The store at {self._path} cannot be opened: {error}") from error
 
     def _open(self) -> None:
-        self._tables = Tables(self._path)
         with open(f"{self._path}-stamp", "a+b") as file:
-            if not file.tell():
-                file.write(bytes(_STAMP_BYTES))
-                file.flush()
+            # SQLite does not wait for the lock that switching to WAL needs, so processes open in turn.
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                file.truncate(_STAMP_BYTES)
+                self._tables = Tables(self._path)
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # The map would keep it.
             self._stamp = mmap.mmap(file.fileno(), _STAMP_BYTES)
+        self._reindex(self._tables)
 
     async def close(self) -> None:
         if self._tables:
@@ -63,24 +69,27 @@ class SqliteBackend:
         return await asyncio.get_running_loop().run_in_executor(self._thread, statement, self._tables, *args)
 
     def _reindex(self, tables: Tables) -> None:
-        if (stamp := bytes(self._stamp[:])) != self._indexed_at:
+        if self._stamp[:] != self._indexed_at:
+            with tables.transaction():  # Whoever changed the stamp has then committed.
+                stamp = bytes(self._stamp[:])
             index: dict[int, set[str]] = {}
             for fingerprint, name in tables.slot_names():
                 index.setdefault(short(fingerprint), set()).add(name)
             self._index, self._indexed_at = index, stamp
 
-    def _announce(self, fingerprint: bytes = b"", added: str = "", removed: str = "") -> None:
-        """Tell other processes of a change. Our own index follows it if it names its slots."""
-        was_whole = fingerprint and self._stamp[:] == self._indexed_at
-        if fingerprint:
-            names = (self._index.get(short(fingerprint), set()) | {added}) - {removed, ""}
+    def _change(self, tables: Tables, fingerprint: bytes, statement: Callable[..., T], *args: Any) -> T:
+        """Change the slots at `fingerprint`, or with none anywhere, and tell other processes."""
+        with tables.transaction():
+            result, names = statement(tables, *args), tables.names_at(fingerprint)
+            was_whole = self._stamp[:] == self._indexed_at
+            self._stamp[:] = stamp = os.urandom(_STAMP_BYTES)
+        if fingerprint and was_whole:
             if names:
                 self._index[short(fingerprint)] = names
             else:
                 self._index.pop(short(fingerprint), None)
-        stamp = os.urandom(_STAMP_BYTES)
-        self._stamp[:] = stamp
-        self._indexed_at = stamp if was_whole else b""
+            self._indexed_at = stamp
+        return result
 
     async def find(
         self, scope: Scope, prints: bytes, known: Set[tuple[bytes, str]], key: str
@@ -101,20 +110,14 @@ class SqliteBackend:
         return slots, (await self.read([key]))[0] if key else None
 
     async def put_first(self, scope: Scope, slot: Slot, replacing: str) -> bytes:
-        def put(tables: Tables) -> bytes:
-            winner = tables.put_first(scope.conversation, slot, replacing)
-            self._announce(slot.fingerprint, slot.name, replacing)
-            return winner
-
-        return await self._run(put)
+        winner: bytes = await self._run(
+            self._change, slot.fingerprint, Tables.put_first, scope.conversation, slot, replacing
+        )
+        return winner
 
     async def lease(self, scope: Scope, fingerprint: bytes, holder: str, seconds: float) -> bool:
-        def take(tables: Tables) -> bool:
-            taken = tables.lease(scope.conversation, fingerprint, holder.encode(), seconds)
-            self._announce(fingerprint, *((LEASE, "") if seconds else ("", LEASE)))
-            return taken
-
-        return await self._run(take)
+        arguments = (scope.conversation, fingerprint, holder.encode(), seconds)
+        return bool(await self._run(self._change, fingerprint, Tables.lease, *arguments))
 
     async def read(self, keys: Sequence[str]) -> list[bytes | None]:
         values = await self._run(Tables.read, keys)
@@ -154,16 +157,18 @@ class SqliteBackend:
         await self._run(self._erase, f"{tenant}-", f"{tenant}-~")
 
     def _erase(self, tables: Tables, first_owner: str, last_owner: str) -> None:
-        tables.erase(first_owner, last_owner)
-        self._announce()
+        self._change(tables, b"", Tables.erase, first_owner, last_owner)
+        tables.shrink_file()
 
     async def tidy(self) -> int:
         def expire(tables: Tables) -> int:
             if tables.expire(self._retention_seconds, self._max_bytes):
-                self._announce()
+                self._change(tables, b"", Tables.size)
+            tables.shrink_file()
             return tables.size()
 
-        await self._touch()
+        with contextlib.suppress(sqlite3.OperationalError):  # A full disk must not stop expiry.
+            await self._touch()
         return await self._run(expire)
 
     async def _touch(self) -> None:

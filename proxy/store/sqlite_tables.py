@@ -39,7 +39,8 @@ CREATE INDEX IF NOT EXISTS series_by_owner ON series (owner, name, id);
 PRAGMA user_version = {FORMAT};
 """
 _NEVER = 1e18
-_ORDERS = {sort: f"coalesce(json_extract(counters, '$.{sort}'), 0)" for sort in SORTS} | {"last_seen": "used"}
+_COUNTER = "coalesce(CASE WHEN json_valid(counters) THEN json_extract(counters, '$.{}') END, 0)"
+_ORDERS = {sort: _COUNTER.format(sort) for sort in SORTS} | {"last_seen": "used"}
 _AGES = """SELECT used FROM slots WHERE expires IS NULL
     UNION ALL SELECT used FROM records WHERE expires IS NULL
     UNION ALL SELECT used FROM accounts"""
@@ -52,11 +53,14 @@ class Tables:
         self._db = sqlite3.connect(path, timeout=5, isolation_level=None)
         version = self._db.execute("PRAGMA user_version").fetchone()[0]
         if version > FORMAT:
+            self._db.close()
             raise StoreError(f"{path} is in store format {version}; this release reads up to {FORMAT}.")
         # With WAL, NORMAL loses nothing to a killed process, only to a power cut.
-        for pragma in ("auto_vacuum = INCREMENTAL", "journal_mode = WAL", "synchronous = NORMAL"):
+        for pragma in ("synchronous = NORMAL", "secure_delete = ON", f"journal_size_limit = {8 << 20}"):
             self._db.execute(f"PRAGMA {pragma}")
-        self._db.execute(f"PRAGMA journal_size_limit = {8 << 20}")
+        if version < FORMAT:
+            self._db.execute("PRAGMA auto_vacuum = INCREMENTAL")  # It must precede the first write.
+        self._db.execute("PRAGMA journal_mode = WAL")
         if version < FORMAT:
             self._db.executescript(f"BEGIN IMMEDIATE; {_SCHEMA} COMMIT;")
 
@@ -64,13 +68,22 @@ class Tables:
         self._db.close()
 
     @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        """Holds the file's one write lock. Inside another, it is part of that."""
+        if self._db.in_transaction:
+            yield self._db
+            return
         with self._db:
             self._db.execute("BEGIN IMMEDIATE")
             yield self._db
 
     def slot_names(self) -> list[tuple[bytes, str]]:
         return self._db.execute("SELECT fingerprint, name FROM slots INDEXED BY slots_by_use").fetchall()
+
+    def names_at(self, fingerprint: bytes) -> set[str]:
+        return {
+            row[0] for row in self._db.execute("SELECT name FROM slots WHERE fingerprint = ?", (fingerprint,))
+        }
 
     def slots(self, fingerprints: list[bytes], known: set[tuple[bytes, str]]) -> list[Slot]:
         found: list[Slot] = []
@@ -83,20 +96,17 @@ class Tables:
         return found
 
     def put_first(self, owner: str, slot: Slot, replacing: str) -> bytes:
-        with self._transaction() as db:
+        with self.transaction() as db:
             db.execute(
                 "INSERT OR IGNORE INTO slots VALUES (?, ?, ?, ?, ?, NULL)", (*slot, owner, time.time())
             )
             db.execute("DELETE FROM slots WHERE fingerprint = ? AND name = ?", (slot.fingerprint, replacing))
-            return bytes(
-                db.execute("SELECT value FROM slots WHERE fingerprint = ? AND name = ?", slot[:2]).fetchone()[
-                    0
-                ]
-            )
+            winner = db.execute("SELECT value FROM slots WHERE fingerprint = ? AND name = ?", slot[:2])
+            return bytes(winner.fetchone()[0])
 
     def lease(self, owner: str, fingerprint: bytes, holder: bytes, seconds: float) -> bool:
         now = time.time()
-        with self._transaction() as db:
+        with self.transaction() as db:
             free = "DELETE FROM slots WHERE fingerprint = ? AND name = ? AND (value = ? OR expires <= ?)"
             db.execute(free, (fingerprint, LEASE, holder, now))
             row = (fingerprint, LEASE, holder, owner, now, now + seconds)
@@ -122,11 +132,12 @@ class Tables:
             )
             for r in records
         ]
-        with self._transaction() as db:
+        with self.transaction() as db:
             db.executemany("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?)", rows)
 
     def create(self, key: str, value: bytes) -> bytes:
-        self._db.execute("INSERT OR IGNORE INTO records VALUES (?, '', 0, ?, ?)", (key, _NEVER, value))
+        if not self.read([key])[0]:
+            self._db.execute("INSERT OR IGNORE INTO records VALUES (?, '', 0, ?, ?)", (key, _NEVER, value))
         return self.read([key])[0] or value
 
     def delete(self, key: str) -> None:
@@ -134,7 +145,7 @@ class Tables:
 
     def count(self, key: str, amount: float, seconds: float) -> float:
         now = time.time()
-        with self._transaction() as db:
+        with self.transaction() as db:
             db.execute("DELETE FROM records WHERE key = ? AND expires <= ?", (key, now))
             upsert = """INSERT INTO records VALUES (?, '', ?, ?, ?)
                 ON CONFLICT (key) DO UPDATE SET value = value + ?"""
@@ -143,7 +154,7 @@ class Tables:
 
     def add(self, changes: Sequence[AccountChange], writer: str, batch: int) -> None:
         now, key = time.time(), f"writer:{writer}"
-        with self._transaction() as db:
+        with self.transaction() as db:
             if db.execute("SELECT 1 FROM records WHERE key = ? AND value >= ?", (key, batch)).fetchone():
                 return
             db.execute(
@@ -157,7 +168,7 @@ class Tables:
         row = db.execute(
             "SELECT counters, summary_time, summary FROM accounts WHERE owner = ?", (change.id,)
         ).fetchone()
-        counters = _COUNTERS.decode(row[0]) if row else {}
+        counters = _counters(row[0]) if row else {}
         for name, amount in change.counters.items():
             counters[name] = counters.get(name, 0) + amount
         summary = row[1:] if row and row[1] > change.summary_time else (change.summary_time, change.summary)
@@ -176,7 +187,8 @@ class Tables:
                 )
 
     def accounts(self, sort: str, descending: bool, offset: int, limit: int) -> list[StoredAccount | None]:
-        order = f"{_ORDERS[sort]} {'DESC' if descending else 'ASC'}, owner"
+        direction = "DESC" if descending else "ASC"
+        order = f"{_ORDERS[sort]} {direction}, owner {direction}"
         query = f"SELECT owner, counters, summary FROM accounts ORDER BY {order} LIMIT ? OFFSET ?"
         return [_account(row) for row in self._db.execute(query, (limit, offset))]
 
@@ -189,14 +201,13 @@ class Tables:
         return [row[0] for row in self._db.execute(query, (account_id, name))]
 
     def erase(self, first_owner: str, last_owner: str) -> None:
-        with self._transaction() as db:
+        with self.transaction() as db:
             for table in ("slots", "records", "accounts", "series"):
                 db.execute(f"DELETE FROM {table} WHERE owner BETWEEN ? AND ?", (first_owner, last_owner))
-        self._shrink_file()
 
     def touch(self, fingerprints: set[bytes], keys: set[str]) -> None:
         now = time.time()
-        with self._transaction() as db:
+        with self.transaction() as db:
             db.executemany(
                 "UPDATE slots SET used = ? WHERE fingerprint = ?", [(now, f) for f in fingerprints]
             )
@@ -211,12 +222,11 @@ class Tables:
                 break
             tenth = self._db.execute(f"{_AGES} ORDER BY used LIMIT 1 OFFSET ?", (rows // 10,)).fetchone()[0]
             removed += self._remove_unused_since(tenth)
-        self._shrink_file()
         return removed
 
     def _remove_unused_since(self, cutoff: float) -> int:
         gone, times = "(expires IS NULL AND used <= ?) OR expires <= ?", (cutoff, time.time())
-        with self._transaction() as db:
+        with self.transaction() as db:
             db.execute(
                 "DELETE FROM series WHERE owner IN (SELECT owner FROM accounts WHERE used <= ?)", (cutoff,)
             )
@@ -226,7 +236,7 @@ class Tables:
                 f"DELETE FROM slots WHERE rowid IN (SELECT rowid FROM slots WHERE {gone})", times
             ).rowcount
 
-    def _shrink_file(self) -> None:
+    def shrink_file(self) -> None:
         self._db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);")
 
     def size(self) -> int:
@@ -235,5 +245,12 @@ class Tables:
         return int((pages - free) * page_size)
 
 
+def _counters(text: str) -> dict[str, float]:
+    try:
+        return _COUNTERS.decode(text)
+    except (ValueError, TypeError):
+        return {}  # One damaged account must not hold up every batch that it is in.
+
+
 def _account(row: tuple[str, str, bytes] | None) -> StoredAccount | None:
-    return StoredAccount(row[0], _COUNTERS.decode(row[1]), row[2]) if row else None
+    return StoredAccount(row[0], _counters(row[1]), row[2]) if row else None

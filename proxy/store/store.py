@@ -1,7 +1,6 @@
 """The store as one thing: opened from a URL, kept flushed and tidy, closed with nothing left behind."""
 
 import asyncio
-import contextlib
 import os
 import re
 import time
@@ -19,6 +18,7 @@ from proxy.store.vault import Unavailable, Vault
 
 _FLUSH_SECONDS = 0.5
 _TIDY_SECONDS = 60
+_ERASE_SECONDS = 600  # On Redis, erasing a tenant scans every key.
 
 
 class Store:
@@ -35,10 +35,9 @@ class Store:
     ) -> None:
         """Raises StoreError."""
         retention = retention_days * 86_400
-        secrets = [_parse_secret(secret, "COMPACTION_PROXY_SECRET")] if secret else []
-        secrets += [_parse_secret(other, "COMPACTION_PROXY_OTHER_SECRETS") for other in other_secrets]
+        secrets, url = _parse_secrets(secret, other_secrets), url.strip()
         backend: Backend
-        if url.startswith(("redis://", "rediss://")):
+        if _is_redis(url):
             if not secret:
                 raise StoreError(
                     "A shared store needs COMPACTION_PROXY_SECRET. Make one with: openssl rand -hex 32"
@@ -72,8 +71,12 @@ class Store:
         if self._upkeep:
             self._upkeep.cancel()
             await asyncio.wait([self._upkeep])
-        with contextlib.suppress(Unavailable):
+        try:
+            if self._upkeep and not self.vault.is_up:
+                await self.vault.connect()
             await self.flush()
+        except (Unavailable, StoreError):
+            faults.survived("store", "stopping with the store down; what it has not been told is lost")
         try:
             await self.vault.backend.close()
         except Exception as error:
@@ -87,12 +90,12 @@ class Store:
 
     async def erase_conversation(self, account_id: str) -> None:
         await self.flush()
-        await self.vault.ask(self.vault.backend.erase_conversation, account_id, patient=True)
+        await self.vault.ask(self.vault.backend.erase_conversation, account_id, seconds=_ERASE_SECONDS)
         self._forget(account_id)
 
     async def erase_tenant(self, tenant: str) -> None:
         await self.flush()
-        await self.vault.ask(self.vault.backend.erase_tenant, tenant, patient=True)
+        await self.vault.ask(self.vault.backend.erase_tenant, tenant, seconds=_ERASE_SECONDS)
         self._forget(f"{tenant}-")
 
     def _forget(self, owner_prefix: str) -> None:
@@ -104,10 +107,11 @@ class Store:
         while True:
             await asyncio.sleep(_FLUSH_SECONDS)
             try:
-                if not self.vault.is_up:
+                is_due = time.monotonic() >= tidy_at
+                if is_due or not self.vault.is_up:
                     await self.vault.connect()
                 # Before the flush, which a full disk fails until something has expired.
-                if time.monotonic() >= tidy_at and self.vault.is_up:
+                if is_due and self.vault.is_up:
                     tidy_at = time.monotonic() + self._tidy_seconds
                     self.size = await self.vault.ask(self.vault.backend.tidy, patient=True)
                 await self.flush()
@@ -117,6 +121,26 @@ class Store:
                 self.vault.complain(str(error))
             except Exception as error:
                 faults.survived("store", error)
+
+
+def check_settings(url: str, secret: str, other_secrets: Sequence[str]) -> None:
+    """What can be judged without opening the store. Raises StoreError."""
+    _parse_secrets(secret, other_secrets)
+    if _is_redis(url := url.strip()):
+        from proxy.store.redis_link import check_url
+
+        check_url(url)
+    else:
+        _sqlite_path(url)
+
+
+def _is_redis(url: str) -> bool:
+    return url.lower().startswith(("redis://", "rediss://"))
+
+
+def _parse_secrets(secret: str, others: Sequence[str]) -> list[bytes]:
+    secrets = [_parse_secret(secret, "COMPACTION_PROXY_SECRET")] if secret else []
+    return secrets + [_parse_secret(other, "COMPACTION_PROXY_OTHER_SECRETS") for other in others]
 
 
 def _parse_secret(text: str, source: str) -> bytes:
@@ -130,14 +154,18 @@ def _sqlite_path(url: str) -> Path:
         state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
         return Path(state) / "compaction-proxy" / "store.db"
     if "://" in url.removeprefix("sqlite://"):
-        raise StoreError("The store must be a path, sqlite://PATH, redis://… or rediss://….")
-    return Path(url.removeprefix("sqlite://")).expanduser()
+        raise StoreError("store must be a path, sqlite://PATH, redis://… or rediss://….")
+    return Path(os.path.expanduser(url.removeprefix("sqlite://"))).absolute()
 
 
 def _secret_beside(database: Path, *, make: bool) -> list[bytes]:
-    path = database.with_name(database.name + ".secret")
+    path = Path(f"{database}.secret")
     try:
+        if database.is_dir():
+            raise StoreError(f"store must name a file, and {database} is a folder.")
+        if make and database.exists() and database.stat().st_size and not path.exists():
+            raise StoreError(f"The store at {database} needs its secret: {path}, or COMPACTION_PROXY_SECRET.")
         database.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         return [_parse_secret(local_secret(path), str(path))] if make or path.exists() else []
-    except (OSError, UnicodeError) as error:
+    except (OSError, ValueError) as error:
         raise StoreError(f"The store at {database} cannot be opened: {error}") from error

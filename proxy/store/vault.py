@@ -1,6 +1,6 @@
 """The backend behind encryption, a time-out and a write queue. No fault of the store escapes."""
 
-import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
@@ -10,11 +10,15 @@ import msgspec
 from proxy import faults
 from proxy.store.backend import Backend, Record, StoreError
 from proxy.store.cipher import Unsealable
+from proxy.store.deadline import within
 from proxy.store.keyring import Keyring
 
 T = TypeVar("T")
+log = logging.getLogger("proxy")
 
 PATIENT_SECONDS = 10.0  # for work that no request waits on
+_CONNECT_SECONDS = 2.0
+_COMPLAINT_SECONDS = 60
 _FAILURES_BEFORE_DOWN = 3
 _MAX_QUEUED_BYTES = 128 << 20
 _RECORDS_PER_WRITE = 256
@@ -32,39 +36,57 @@ class Vault:
         self.on_answer: Callable[[str, float], None] = lambda operation, seconds: None
         self._seconds = seconds if backend.shared else PATIENT_SECONDS
         self._failures = 0
-        self._complaint = ""
+        self._complaints: set[str] = set()  # those logged lately
+        self._complaints_until = 0.0
         self._queue: dict[str, Record] = {}
         self._queued_bytes = 0
 
-    async def connect(self) -> None:
-        """Raises StoreError for what waiting cannot cure, such as a wrong secret."""
+    async def connect(self) -> bool:
+        """Connect, or see that the store is still the one that we know. Returns whether it answered.
+
+        Raises StoreError for what waiting cannot cure, such as a wrong secret.
+        """
+        seconds = max(_CONNECT_SECONDS, self._seconds)
         try:
-            async with asyncio.timeout(max(2.0, self._seconds)):
-                await self.backend.connect()
-                await self.keyring.load(self.backend)
+            if not self.is_up:
+                await within(seconds, self.backend.connect())
+            await within(seconds, self.keyring.load(self.backend))
         except StoreError:
+            self.is_up = False
             raise
         except Exception as error:
+            self.is_up = self.is_up and not self.backend.shared
             self.complain(f"cannot connect: {_explain(error)}")
-        else:
-            self.is_up, self._failures, self._complaint = True, 0, ""
+            return False
+        if self._complaints and not self.is_up:
+            log.info("the store is answering again")
+        self.is_up, self._failures = True, 0
+        return True
 
     def complain(self, complaint: str) -> None:
-        """Once, however long the cause lasts."""
-        if complaint != self._complaint:
-            self._complaint = complaint
+        """Count the fault, and log it unless the log has just had the same."""
+        if (now := time.monotonic()) > self._complaints_until:
+            self._complaints, self._complaints_until = set(), now + _COMPLAINT_SECONDS
+        if complaint in self._complaints:
+            for listener in faults.listeners:
+                listener("store")
+        else:
+            self._complaints.add(complaint)
             faults.survived("store", complaint)
 
-    async def ask(self, operation: Callable[..., Awaitable[T]], *args: Any, patient: bool = False) -> T:
+    async def ask(
+        self, operation: Callable[..., Awaitable[T]], *args: Any, patient: bool = False, seconds: float = 0
+    ) -> T:
         """Raises Unavailable, at once while the store is known to be down."""
         if not self.is_up:
             raise Unavailable
         began = time.perf_counter()
         try:
-            async with asyncio.timeout(PATIENT_SECONDS if patient else self._seconds):
-                result = await operation(*args)
+            result = await within(
+                seconds or (PATIENT_SECONDS if patient else self._seconds), operation(*args)
+            )
         except Exception as error:
-            faults.survived("store", f"{operation.__name__}: {_explain(error)}")
+            self.complain(f"{operation.__name__}: {_explain(error)}")
             self._failures += 1
             # A local file that cannot be written can still be read.
             self.is_up = self.is_up and (not self.backend.shared or self._failures < _FAILURES_BEFORE_DOWN)
@@ -83,7 +105,7 @@ class Vault:
             return msgspec.msgpack.decode(self.keyring.cipher.open(sealed, name), type=kind)
         except (Unsealable, msgspec.DecodeError) as error:
             why = error if isinstance(error, Unsealable) else "it is in an unknown format"
-            faults.survived("store", f"a record cannot be read: {why}")
+            self.complain(f"a record cannot be read: {why}")
             return None
 
     async def read(self, keys: Sequence[str]) -> list[bytes | None]:
@@ -107,14 +129,13 @@ class Vault:
             self._dequeue(next(iter(self._queue)))
             self.complain("the write queue is full; dropping its oldest records")
 
-    async def write_for_others(self, record: Record) -> None:
-        """In time for another replica to read it. A local store has none, and reads its queue."""
-        if self.backend.shared:
-            try:
-                return await self.ask(self.backend.write, [record])
-            except Unavailable:
-                pass
-        self.write_later(record)
+    async def write_now(self, record: Record) -> None:
+        """Or later, if the store is down."""
+        self._dequeue(record.key)
+        try:
+            await self.ask(self.backend.write, [record])
+        except Unavailable:
+            self.write_later(record)
 
     async def count(self, key: str, amount: float, seconds: float) -> float | None:
         """The new total of a counter that all replicas share, or None with the store down."""
