@@ -1,0 +1,90 @@
+# Prometheus rules. docs/runbook.md has an entry for each, under the alert's name.
+groups:
+  - name: compaction-proxy
+    rules:
+      - alert: CompactionProxyDown
+        # The one rule that depends on the scrape job's name.
+        expr: absent(up{job=~".*compaction-proxy.*"} == 1)
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: No replica of compaction-proxy answers.
+          runbook: docs/runbook.md#compactionproxydown
+
+      - alert: CompactionProxyStoreDown
+        expr: min by (job) (compaction_proxy_store_up) == 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: A replica cannot reach the store, and serves from memory.
+          runbook: docs/runbook.md#compactionproxystoredown
+
+      - alert: CompactionProxyCompactionFailing
+        expr: |
+          sum by (team, model) (increase(compaction_proxy_compactions_total{status="failed"}[30m])) >= 3
+          and
+          sum by (team, model) (increase(compaction_proxy_compactions_total{status="failed"}[30m]))
+            / sum by (team, model) (increase(compaction_proxy_compactions_total{status=~"failed|completed"}[30m]))
+            > 0.25
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Over a quarter of compactions fail for team {{ $labels.team }} on {{ $labels.model }}."
+          runbook: docs/runbook.md#compactionproxycompactionfailing
+
+      - alert: CompactionProxyCompactionLoop
+        expr: |
+          sum by (team, model) (increase(compaction_proxy_compactions_total{status="completed"}[30m])) >= 10
+          and
+          sum by (team, model) (increase(compaction_proxy_compactions_total{status="completed"}[30m]))
+            / sum by (team, model) (increase(compaction_proxy_context_tokens_count[30m]))
+            > 0.2
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Over a fifth of requests compact for team {{ $labels.team }} on {{ $labels.model }}."
+          runbook: docs/runbook.md#compactionproxycompactionloop
+
+      - alert: CompactionProxyCacheRateFalling
+        # Against its own past, because some providers never report cached tokens.
+        expr: |
+          sum by (team, model) (increase(compaction_proxy_tokens_total{kind="cached", purpose="client"}[30m]))
+            / sum by (team, model) (increase(compaction_proxy_tokens_total{kind="input", purpose="client"}[30m]))
+          <
+          sum by (team, model) (increase(compaction_proxy_tokens_total{kind="cached", purpose="client"}[1d] offset 30m))
+            / sum by (team, model) (increase(compaction_proxy_tokens_total{kind="input", purpose="client"}[1d] offset 30m))
+            - 0.2
+          and
+          sum by (team, model) (increase(compaction_proxy_tokens_total{kind="input", purpose="client"}[30m])) > 1e6
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The cache hit rate is 20 points below the last day's for team {{ $labels.team }} on {{ $labels.model }}."
+          runbook: docs/runbook.md#compactionproxycacheratefalling
+
+      - alert: CompactionProxyOverflowReachingClients
+        expr: |
+          sum by (team, model) (increase(compaction_proxy_requests_total{outcome="overflow", cohort="on"}[15m])) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "Clients of team {{ $labels.team }} get context overflow errors on {{ $labels.model }}."
+          runbook: docs/runbook.md#compactionproxyoverflowreachingclients
+
+      - alert: CompactionProxyLosingMoney
+        # A compaction is paid for at once and pays back later, so this looks at hours.
+        expr: |
+          sum by (team) (increase(compaction_proxy_cost_dollars_total{cohort="on"}[6h]))
+            - 1.05 * sum by (team) (increase(compaction_proxy_baseline_cost_dollars_total{cohort="on"}[6h]))
+            > 1
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "Team {{ $labels.team }} spends more than its estimated baseline."
+          runbook: docs/runbook.md#compactionproxylosingmoney

@@ -1,0 +1,66 @@
+"""A conversation's chart: the client's history beside what was sent, request by request.
+
+Requests are spaced evenly, because on a time axis one night's pause would squeeze out the work.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+
+from markupsafe import Markup
+
+from proxy.pages import render
+from proxy.store.accounts import Point
+
+_MAX_COLUMNS = 500
+_MAX_NUMBERED_MARKS = 12
+
+
+def render_chart(points: Sequence[Point], compaction_times: Sequence[float]) -> Markup:
+    """`points` are in order of time. A compaction is marked at the first request from its time on."""
+    if not points:
+        return Markup('<p class="muted">No request has been answered yet.</p>')
+    last = max(1, len(points) - 1)
+    largest = max(max(point.history_tokens, point.sent_tokens, point.limit) for point in points)
+    step = _round_step(largest / 4)
+    steps = largest // step + 1
+    # A lone request is drawn as a level line.
+    drawn = _thinned(points) if len(points) > 1 else [(0, points[0]), (1, points[0])]
+
+    def height(tokens: int) -> float:
+        return round(100 - 100 * tokens / (steps * step), 2)
+
+    def line(sizes: Iterable[tuple[int, int]]) -> str:
+        return " ".join(f"{100 * index / last:.2f},{height(tokens)}" for index, tokens in sizes)
+
+    times = [point.time for point in points]
+    marked = [min(bisect_left(times, time), len(points) - 1) for time in sorted(compaction_times)]
+    marks = [{"x": round(100 * index / last, 2), "point": points[index]} for index in marked]
+    return Markup(
+        render(
+            "chart.html",
+            history=line((index, point.history_tokens) for index, point in drawn),
+            sent=line((index, point.sent_tokens) for index, point in drawn),
+            limit=line((index, point.limit) for index, point in drawn),
+            levels=[(height(level * step), level * step) for level in range(steps + 1)],
+            marks=marks,
+            numbered=len(marks) <= _MAX_NUMBERED_MARKS,
+            first=points[0],
+            latest=points[-1],
+        )
+    )
+
+
+def _round_step(least: float) -> int:
+    power: int = 10 ** math.floor(math.log10(max(1, least)))
+    return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
+
+
+def _thinned(points: Sequence[Point]) -> list[tuple[int, Point]]:
+    """Of each column the highest and the lowest, so that no peak or cut goes missing."""
+    width = math.ceil(len(points) / _MAX_COLUMNS)
+    kept = {0, len(points) - 1}
+    for start in range(0, len(points), width):
+        column = range(start, min(start + width, len(points)))
+        kept |= {extreme(column, key=lambda index: points[index].sent_tokens) for extreme in (min, max)}
+    return [(index, points[index]) for index in sorted(kept)]
