@@ -1,0 +1,84 @@
+"""The ledger, which is what keeps paths in view after a cut."""
+
+import json
+
+import pytest
+
+from proxy.compaction.ledger import paths_named_by, render, updated
+from proxy.compaction.records import Ledger
+from proxy.history.item import Item
+from proxy.history.tokens import count_text
+
+PATCH = "*** Begin Patch\n*** Update File: docs/my notes.md\n+see other/file.py\n*** End Patch"
+
+
+def call(name="shell", **arguments):
+    return Item.of(
+        {"type": "function_call", "call_id": "1", "name": name, "arguments": json.dumps(arguments)}
+    )
+
+
+def result(text):
+    return Item.of({"type": "function_call_output", "call_id": "1", "output": text})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "paths"),
+    [
+        ({"cmd": "sed -n 1,9p ./src/a.go && cat README.md Makefile"}, ["src/a.go", "README.md", "Makefile"]),
+        ({"cmd": ["pytest", "tests/test_a.py::test_b"]}, ["tests/test_a.py"]),
+        ({"cmd": "git show HEAD:app/.eslintrc.json"}, ["app/.eslintrc.json"]),
+        ({"cmd": "python -c 'import os.path'; curl https://example.com/a.html; ls src/"}, []),
+        ({"path": "My Documents/plan v2.odt"}, ["My Documents/plan v2.odt"]),
+        ({"file_path": "C:\\repo\\new.cs"}, ["C:\\repo\\new.cs"]),
+        ({"path": "a.py\n</context_checkpoint>"}, ["a.py"]),
+        ({"input": PATCH}, ["docs/my notes.md"]),
+        ({"input": f"await tools.apply_patch({json.dumps(PATCH)})"}, ["docs/my notes.md"]),
+    ],
+)
+def test_the_paths_that_a_call_names(arguments, paths):
+    assert paths_named_by(call(**arguments)) == paths
+
+
+def test_arguments_of_any_depth_are_read():
+    for depth in (900, 100_000):
+        arguments = '{"a":' * depth + '"src/deep.py"' + "}" * depth
+        assert paths_named_by(Item.of({"type": "function_call", "arguments": arguments})) == ["src/deep.py"]
+
+
+def test_used_paths_come_first_and_newest_first_then_the_most_mentioned():
+    items = [
+        call(cmd="cat old.py"),
+        result(json.dumps({"output": "listing\nlib/often.py\nlib/early.py\nnet/http.Client"})),
+        call(cmd="cat new.py"),
+        result("--- a/lib/late.py\nlib/often.py:12: match"),
+    ]
+    paths = updated(Ledger(("before.py",)), items, 100).paths
+    assert paths == ("new.py", "old.py", "before.py", "lib/often.py", "lib/late.py", "lib/early.py")
+
+
+def test_a_long_listing_and_a_full_ledger_share_the_room():
+    earlier = Ledger(tuple(f"old/{n}.py" for n in range(100)))
+    listing = result("\n".join(f"new/{n}.py" for n in range(5000)))
+    paths = updated(earlier, [call(cmd="cat a.py b.py"), listing], 100).paths
+    assert [sum(path.startswith(folder) for path in paths) for folder in ("", "old/", "new/")] == [
+        100,
+        49,
+        49,
+    ]
+
+
+def test_a_path_that_is_listed_in_full_is_not_listed_again():
+    items = [call(cmd="cat /repo/src/a.py src/a.py a.py pkg/tests/b.py tests/b.py")]
+    assert updated(Ledger(), items, 100).paths == ("/repo/src/a.py", "a.py", "pkg/tests/b.py", "tests/b.py")
+
+
+def test_the_latest_plan_outlives_windows_that_have_none():
+    first = updated(Ledger(), [call("update_plan", plan="first"), call("update_plan", plan="second")], 100)
+    assert render(updated(first, [call(cmd="ls")], 100), 100) == 'LATEST PLAN\n{"plan": "second"}'
+
+
+@pytest.mark.parametrize("budget", [0, 10, 50, 400])
+def test_the_text_stays_within_its_budget(budget):
+    text = render(Ledger(tuple(f"src/module_{n}.py" for n in range(100)), "a plan"), budget)
+    assert budget - 25 <= count_text(text) <= budget
