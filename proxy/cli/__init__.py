@@ -2,12 +2,14 @@
 
 import os
 import sys
-from typing import Any
+from pathlib import Path
+from typing import Any, get_args
 
 import click
 
 from proxy import logs
 from proxy.cli.options import config_option, configuration, one_line_errors, proxy_options
+from proxy.compaction.policy import Strategy
 from proxy.config import DEFAULT_UPSTREAM
 
 
@@ -92,3 +94,62 @@ def demo(admin_port: str | None, seconds: int | None) -> None:
     logs.configure("text", "error", sys.stderr)
     with one_line_errors():
         run_loop(demo(admin_port, seconds))
+
+
+@main.command()
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "--limit", metavar="N,...", default="80000,120000,200000", show_default=True, help="Limits to try."
+)
+@click.option("--strategy", metavar="NAME", help=f"{', '.join(get_args(Strategy))}. [default: auto]")
+@click.option(
+    "--context-window", metavar="N", help="The most input that the model takes. [default: look it up]"
+)
+@click.option(
+    "--model", metavar="NAME", help="Use this model's prices and window. [default: the recorded one's]"
+)
+@click.option(
+    "--cache-minutes",
+    type=click.IntRange(0, 10_080),
+    metavar="N",
+    default=10,
+    show_default=True,
+    help="How long the prompt cache keeps an unused prefix.",
+)
+@config_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Also write a page with charts.",
+)
+def replay(
+    files: tuple[Path, ...],
+    limit: str,
+    model: str | None,
+    cache_minutes: int,
+    path: str | None,
+    as_json: bool,
+    html: Path | None,
+    **flags: Any,
+) -> None:
+    """Show what the proxy would do to recorded conversations. Needs no key and no network.
+
+    Each FILE is a Codex rollout, a pi session, JSON or JSON Lines of Responses requests, or a folder
+    of these, such as ~/.codex/sessions.
+    """
+    from proxy.cli.replay import Replay, check_destination, parse_limits, print_json, print_text, write_html
+    from proxy.cli.runtime import run_loop
+
+    limits = parse_limits(limit)
+    if html:
+        check_destination(html, files)
+    logs.configure("text", "error", sys.stderr)
+    with one_line_errors():
+        job = Replay(configuration(path, flags), limits, model, cache_minutes)
+        report = run_loop(job.run(files))
+    (print_json if as_json else print_text)(report)
+    if html:
+        write_html(report, html)
+    sys.exit(job.has_failed)

@@ -1,0 +1,44 @@
+"""The provider that the engine's side calls reach in a replay."""
+
+from dataclasses import dataclass
+
+from proxy.compaction.ports import Feature
+from proxy.replay import stand_ins
+from proxy.replay.meter import Meter
+from proxy.responses import wire
+from proxy.responses.body import Body, read_body
+from proxy.responses.reply import Reply
+from proxy.responses.wire import Json
+
+
+@dataclass(slots=True)
+class SimulatedProvider:
+    meter: Meter
+    # How things stand at the call being replayed:
+    now: float = 0
+    bills_writes: bool = False
+    summary_tokens: int = 0
+
+    url: str = "simulated"
+    is_trusted: bool = True
+
+    def configured_support(self, feature: Feature) -> bool | None:
+        """So `auto` comes to `summary`, whose result can be read. A named strategy is tried anyway."""
+        return False
+
+    async def call(self, route: str, body: bytes, metadata: Json, seconds: float) -> Reply:
+        if wire.as_text(metadata.get("strategy")).startswith("remote"):
+            item = stand_ins.compaction_item(self.summary_tokens, hash(body))
+        else:
+            item = stand_ins.summary(self.summary_tokens)
+        return self.answer(read_body(body), [item], self.summary_tokens)
+
+    def answer(self, request: Body, output: list[Json], output_tokens: int) -> Reply:
+        usage = self.meter.usage(request, self.now, output=output_tokens, bills_writes=self.bills_writes)
+        return Reply(state="completed", usage=usage, output=output, has_begun=True)
+
+    async def listed_windows(self) -> dict[str, int]:
+        return {}
+
+    async def accepts_credential(self, model: str) -> bool:
+        return True
