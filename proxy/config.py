@@ -1,6 +1,7 @@
 """Settings, from flags, then `COMPACTION_PROXY_*` variables, then a TOML file."""
 
 import difflib
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -22,8 +23,10 @@ Positive = Annotated[int, Meta(ge=1)]
 
 PREFIX = "COMPACTION_PROXY_"
 DEFAULT_UPSTREAM = "default"
+DEFAULT_URL = "https://api.openai.com/v1"
 _TABLES = ("models", "upstreams", "rules")
-_MAX_FILE_BYTES = 1 << 20
+_INNER_TABLES = ("prices", "supports")
+_MAX_FILE_CHARACTERS = 1 << 20
 
 
 class ConfigError(Exception):
@@ -71,7 +74,7 @@ class Settings(Section, frozen=True):
     secret: str = ""
     other_secrets: tuple[str, ...] = ()
     retention_days: Annotated[float, Meta(gt=0, le=36_500)] = 30
-    store_max_bytes: Positive = 2 << 30
+    store_max_bytes: Annotated[int, Meta(ge=1 << 20)] = 2 << 30
     store_seconds: Timeout = 0.25
     lease_seconds: Timeout = 10
     cache_bytes: Count = 128 << 20
@@ -138,13 +141,11 @@ def load_config(path: Path | None, flags: Mapping[str, Any], environment: Mappin
     document = _read_toml(path) if path else {}
     tables = {name: document.pop(name) for name in _TABLES if name in document}
     folder, where = path.parent if path else Path(), f"{path}: " if path else ""
-    variables = {name: environment[key] for name in _NAMES if environment.get(key := PREFIX + name.upper())}
-    listed = {
-        name: [v.strip() for v in variables[name].split(",")] for name in _LIST_NAMES if name in variables
-    }
-    given = variables | listed | {name: value for name, value in flags.items() if value is not None}
+    variables = _variables(environment)
     _require_known(document, _NAMES | set(_TABLES), where)
-    values = _anchored(document, folder) | given
+    values = _anchored(document, folder)
+    for given in (variables, {name: value for name, value in flags.items() if value is not None}):
+        values = _overridden(values, given)
 
     def origin(name: str) -> str:
         if flags.get(name) is not None:
@@ -156,13 +157,11 @@ def load_config(path: Path | None, flags: Mapping[str, Any], environment: Mappin
             _convert({name: value}, Settings if name in _SETTING_NAMES else Policy, origin(name))
     settings = _convert({n: v for n, v in values.items() if n in _SETTING_NAMES}, Settings, where)
     base = {n: v for n, v in values.items() if n not in _SETTING_NAMES | _UPSTREAM_NAMES}
-    default = {
-        "url": values.get("upstream", "https://api.openai.com/v1"),
-        "supports": values.get("supports", {}),
-    }
-    upstreams = _upstreams(
-        _convert(default, Upstream, origin("upstream")), tables.get("upstreams", {}), where
+    default = Upstream(
+        _http_url(values.get("upstream", DEFAULT_URL), f"{origin('upstream')}upstream"),
+        supports=_convert(values.get("supports", {}), Supports, f"{origin('supports')}supports: "),
     )
+    upstreams = _upstreams(default, tables.get("upstreams", {}), where)
     rules = _convert(tables.get("rules", []), list[dict[str, Any]], f"{where}rules (write [[rules]]): ")
     policy = _policy(base, where)
     ordered = tuple(
@@ -175,15 +174,40 @@ def load_config(path: Path | None, flags: Mapping[str, Any], environment: Mappin
     )
 
 
+def _variables(environment: Mapping[str, str]) -> dict[str, Any]:
+    variables: dict[str, Any] = {}
+    for key, text in environment.items():
+        name, value = key.removeprefix(PREFIX).lower(), text.strip()
+        # Kubernetes sets COMPACTION_PROXY_PORT=tcp://… and more beside a Service of our name.
+        if not key.startswith(PREFIX) or not value or value.startswith("tcp://"):
+            continue
+        if name in _LIST_NAMES:
+            variables[name] = [part.strip() for part in value.split(",") if part.strip()]
+        elif name in _NAMES:
+            variables[name] = value
+        elif close := difflib.get_close_matches(name, _NAMES, 1, cutoff=0.85):
+            raise ConfigError(f"unknown variable {key}. Did you mean {PREFIX}{close[0].upper()}?")
+    return variables
+
+
+def _overridden(values: dict[str, Any], stronger: dict[str, Any]) -> dict[str, Any]:
+    """A prompt and a prompt file are two ways to give one setting."""
+    return values | ({"compact_prompt": ""} if stronger.get("compact_prompt_file") else {}) | stronger
+
+
 def _read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise ConfigError(f"{path} is larger than {_MAX_FILE_BYTES} bytes.")
-        return path.read_text("utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_FILE_CHARACTERS + 1)
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{path} cannot be read: {getattr(error, 'strerror', error)}.") from None
+    if len(text) > _MAX_FILE_CHARACTERS:
+        raise ConfigError(f"{path} is longer than {_MAX_FILE_CHARACTERS} characters.")
+    if "\0" in text:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return text
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -197,14 +221,16 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A prompt file is named relative to the file that names it."""
     name = values.get("compact_prompt_file")
     return (
-        values | {"compact_prompt_file": str(folder / Path(name).expanduser())}
+        values | {"compact_prompt_file": str(folder / os.path.expanduser(name))}
         if name and isinstance(name, str)
         else values
     )
 
 
 def _require_known(values: Mapping[str, Any], names: frozenset[str], where: str) -> None:
-    for name in values.keys() - names:
+    for name in sorted(values.keys() - names):
+        if name in _NAMES:
+            raise ConfigError(f"{where}{name!r} cannot be set in a rule. Put it above the first [table].")
         close = difflib.get_close_matches(name.lower(), names, 1)
         raise ConfigError(
             f"{where}unknown setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else "")
@@ -232,19 +258,27 @@ def explain(error: msgspec.ValidationError, kind: Any) -> str:
     if (least := getattr(allowed, "ge", None)) is not None:
         most = getattr(allowed, "le", None)
         return f"{message}. Allowed: a number from {least}" + (f" to {most}." if most else " up.")
-    return message
+    if (least := getattr(allowed, "gt", None)) is not None:
+        return f"{message}. Allowed: a number above {least}, up to {getattr(allowed, 'le', 'any')}."
+    return f"{message}. Allowed: true, false." if isinstance(allowed, msgspec.inspect.BoolType) else message
 
 
 def _named(tables: Any, kind: type[T], where: str) -> dict[str, T]:
     named = _convert(tables, dict[str, Any], f"{where}: ")
-    return {
-        name: _convert(table, kind, f"{where}.{name!r} (quote a name that has dots): ")
-        for name, table in named.items()
-    }
+    for name, table in named.items():
+        inner = table.items() if isinstance(table, dict) else ()
+        if part := next((k for k, v in inner if isinstance(v, dict) and k not in _INNER_TABLES), None):
+            raise ConfigError(
+                f'{where}.{name}: unknown table {part!r}. Quote a name with dots: "{name}.{part}".'
+            )
+    return {name: _convert(table, kind, f"{where}.{name}: ") for name, table in named.items()}
 
 
 def _policy(values: dict[str, Any], where: str) -> Policy:
     policy = _convert(values, Policy, where)
+    for name, hook in (("pre_compact", policy.pre_compact), ("post_compact", policy.post_compact)):
+        if hook and hook.url and not _parsed(hook.url):
+            raise ConfigError(f"{where}{name}.url must be http(s)://HOST[/PATH].")
     if policy.compact_prompt or not policy.compact_prompt_file:
         return policy
     if not (prompt := _read_text(Path(policy.compact_prompt_file)).strip()):
@@ -258,11 +292,12 @@ def _rule(
     name = str(values.pop("name", f"rule {number}"))
     where = f"{where}{name}: "
     match = _convert(values.pop("match", {}), Match, f"{where}match: ")
+    for key in values.keys() & Match.__struct_fields__:
+        raise ConfigError(f"{where}{key!r} belongs in `match`: write match.{key}.")
     _require_known(values, frozenset(Policy.__struct_fields__), where)
     if not any(fnmatchcase(upstream, match.upstream) for upstream in upstreams):
         raise ConfigError(f"{where}no upstream is named {match.upstream!r}.")
-    own_prompt = {"compact_prompt": ""} if "compact_prompt_file" in values else {}
-    return Rule(name, match, _policy(base | own_prompt | values, where))
+    return Rule(name, match, _policy(_overridden(base, values), where))
 
 
 def _upstreams(default: Upstream, tables: Any, where: str) -> dict[str, Upstream]:
@@ -272,19 +307,22 @@ def _upstreams(default: Upstream, tables: Any, where: str) -> dict[str, Upstream
         taken = name == DEFAULT_UPSTREAM or prefix in ("/v1", *(other.prefix for other in upstreams.values()))
         if taken or not re.fullmatch(r"(/[\w-][\w.-]*)+", prefix, re.ASCII):
             raise ConfigError(f"{where}upstream {name!r} needs a name and a plain path prefix of its own.")
-        upstreams[name] = msgspec.structs.replace(upstream, prefix=prefix)
-    upstreams[DEFAULT_UPSTREAM] = default
-    for name, upstream in upstreams.items():
-        if not _is_http(upstream.url):
-            raise ConfigError(
-                f"The URL of upstream {name!r} must be http(s)://HOST[/PATH], with no password in it."
-            )
-    return upstreams
+        url = _http_url(upstream.url, f"{where}upstreams.{name}.url")
+        upstreams[name] = msgspec.structs.replace(upstream, url=url, prefix=prefix)
+    return upstreams | {DEFAULT_UPSTREAM: default}
 
 
-def _is_http(text: str) -> bool:
+def _http_url(text: object, what: str) -> str:
+    """In one spelling, because tenants, and so checkpoints, depend on it."""
+    url = _parsed(text.strip()) if isinstance(text, str) else None
+    if not url or url.user is not None or url.password is not None:
+        raise ConfigError(f"{what} must be http(s)://HOST[/PATH], with no password in it.")
+    return str(url.with_path(url.raw_path.rstrip("/"), encoded=True, keep_query=True))
+
+
+def _parsed(text: str) -> URL | None:
     try:
         url = URL(text)
+        return url if url.scheme in ("http", "https") and url.host and " " not in url.host else None
     except ValueError:
-        return False
-    return url.scheme in ("http", "https") and bool(url.host) and url.user is None and url.password is None
+        return None

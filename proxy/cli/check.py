@@ -4,10 +4,12 @@ import msgspec
 from multidict import CIMultiDict
 
 from proxy.config import Config, ConfigError
+from proxy.store.store import check_settings
 
 
 def describe_policy(config: Config, model: str, upstream: str, tenant: str, headers: list[str]) -> str:
-    """Raises ConfigError."""
+    """As TOML. Raises ConfigError or StoreError."""
+    check_settings(config.settings.store, config.settings.secret, config.settings.other_secrets)
     if upstream not in config.upstreams:
         raise ConfigError(f"No upstream is named {upstream!r}. There are: {', '.join(config.upstreams)}.")
     given: CIMultiDict[str] = CIMultiDict()
@@ -22,9 +24,14 @@ def describe_policy(config: Config, model: str, upstream: str, tenant: str, head
     if settings := config.models.get(model):
         policy["context_window"] = settings.context_window or policy["context_window"]
     lines = [f"# The configuration is valid. {f'Rule {rule.name!r} applies' if rule else 'No rule applies'}:"]
-    lines += [
-        f"{name} = {msgspec.json.encode(value).decode()}"
-        for name, value in policy.items()
-        if value is not None
-    ]
-    return "\n".join(lines)
+    return "\n".join(lines + _assignments(policy))
+
+
+def _assignments(values: dict[str, object], table: str = "") -> list[str]:
+    lines = []
+    for name, value in values.items():
+        if isinstance(value, dict):
+            lines += _assignments(value, f"{name}.")
+        elif value is not None:
+            lines.append(f"{table}{name} = {msgspec.json.encode(value).decode()}")
+    return lines

@@ -1,12 +1,14 @@
 """`compaction-proxy serve`: run until told to stop, and follow the configuration file."""
 
 import asyncio
+import contextlib
 import dataclasses
 import logging
 import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from yarl import URL
 
@@ -18,6 +20,12 @@ from proxy.server.service import Service
 log = logging.getLogger("proxy")
 
 _WATCH_SECONDS = 1
+
+
+class _Version(NamedTuple):
+    inode: int
+    changed_ns: int
+    size: int
 
 
 async def serve(config: Config, load: Callable[[], Config]) -> None:
@@ -54,30 +62,40 @@ async def serve(config: Config, load: Callable[[], Config]) -> None:
 
 
 async def _follow(
-    service: Service, load: Callable[[], Config], hangup: asyncio.Event, seen: list[object]
+    service: Service, load: Callable[[], Config], hangup: asyncio.Event, seen: list[_Version | None]
 ) -> None:
     """Polls, because a ConfigMap changes by swapping a link, which file watchers miss."""
-    before = seen
+    before, problem = seen, ""
     while True:
-        try:
-            await asyncio.wait_for(hangup.wait(), _WATCH_SECONDS)
-        except TimeoutError:
-            now = _versions(service.config.files)
-            # An editor empties a file before it writes it, so wait until it has stopped changing.
-            is_settled, before = now == before, now
-            if now == seen or not is_settled:
-                continue
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_WATCH_SECONDS):
+                await hangup.wait()
+        files = service.config.files
+        now = _versions(files)
+        # An editor empties a file before it writes it, so wait until it has stopped changing.
+        is_settled, before = now == before, now
+        is_news = hangup.is_set() or (is_settled and now != seen)
+        # What a rejected file lacked may be another file, which is not watched yet.
+        if not is_news and not (problem and is_settled):
+            continue
         hangup.clear()
-        seen = _versions(service.config.files)
-        await _reload(service, load)
+        seen = now
+        try:
+            # A write that failed must not send every request, and its key, to the default upstream.
+            if now and now[0] and not now[0].size:
+                raise ConfigError(f"{files[0]} is empty.")
+            config = await asyncio.to_thread(load)
+            if _versions(files) == now:  # Otherwise we may have read half a file, and will look again.
+                _apply(service, config)
+                problem = ""
+        except ConfigError as error:
+            if is_news or str(error) != problem:
+                faults.survived("config", f"keeping the previous configuration: {error}")
+                service.books.metrics.add("config_reloads", ("rejected",))
+            problem = str(error)
 
 
-async def _reload(service: Service, load: Callable[[], Config]) -> None:
-    try:
-        config = await asyncio.to_thread(load)
-    except ConfigError as error:
-        faults.survived("config", f"keeping the previous configuration: {error}")
-        return service.books.metrics.add("config_reloads", ("rejected",))
+def _apply(service: Service, config: Config) -> None:
     old, new = service.settings, config.settings
     if changed := [name for name in old.__struct_fields__ if getattr(old, name) != getattr(new, name)]:
         log.warning("these settings take effect at the next start: %s", ", ".join(changed))
@@ -86,12 +104,12 @@ async def _reload(service: Service, load: Callable[[], Config]) -> None:
     log.info("reloaded the configuration")
 
 
-def _versions(files: tuple[Path, ...]) -> list[object]:
-    versions: list[object] = []
+def _versions(files: tuple[Path, ...]) -> list[_Version | None]:
+    versions: list[_Version | None] = []
     for file in files:
         try:
             status = file.stat()
-            versions.append((status.st_ino, status.st_mtime_ns, status.st_size))
-        except OSError:
+            versions.append(_Version(status.st_ino, status.st_ctime_ns, status.st_size))
+        except (OSError, ValueError):
             versions.append(None)
     return versions
