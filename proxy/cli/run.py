@@ -40,7 +40,7 @@ def _pointed_at(command: list[str], url: str) -> list[str]:
     launchers = ("npx", "bunx", "pnpx")
     for at, word in enumerate(command[: 3 if Path(command[0]).name in launchers else 1]):
         if Path(word).name.partition("@")[0] in ("codex", "codex.js"):
-            # Codex keeps only the last group of `-c` options, so ours joins the user's.
+            # Beside the user's own `-c` options, on whichever side of the subcommand they are.
             rest = command[: command.index("--")] if "--" in command else command
             own = [i for i, other in enumerate(rest) if i > at and other.startswith(("-c", "--config"))]
             place = own[-1] if own else at + 1

@@ -84,6 +84,8 @@ class Exchange:
             faults.survived("observing", error)
 
     async def recover(self, reply: Reply) -> Step | None:
+        if self._plan and not reply.error:
+            reply.error = self._engine.windows.hidden_overflow(self._turn, self._turn.model, reply)
         if not self._plan or not (reply.error or self._asked) or len(self._refusals) >= _MAX_RETRIES:
             return None
         try:

@@ -9,6 +9,7 @@ from proxy.responses.reply import Event
 Frame = tuple[Event, bytes]
 
 _MAX_FRAMES = 256
+_MAX_BYTES = 1 << 20
 
 
 class Inbox:
@@ -16,13 +17,16 @@ class Inbox:
         self.frames: deque[Frame] = deque()
         self.handled = asyncio.Event()  # the lane has dealt with every frame, and waits for more
         self.is_closed = False
+        self._bytes = 0  # put since the lane last caught up
         self._news = asyncio.Event()
 
     async def put(self, frame: Frame) -> None:
         self.frames.append(frame)
         self.handled.clear()
         self._news.set()
-        if len(self.frames) > _MAX_FRAMES:  # A slow client slows the provider, and fills no memory.
+        self._bytes += len(frame[1])
+        # A slow client slows the provider, and fills no memory.
+        if len(self.frames) > _MAX_FRAMES or self._bytes > _MAX_BYTES:
             await self.handled.wait()
 
     async def close(self) -> None:
@@ -38,6 +42,7 @@ class Inbox:
     async def get(self, until: float | None = None) -> Frame | None:
         """None if the lane was woken, or the loop's clock has reached `until`."""
         if not self.frames:
+            self._bytes = 0
             self.handled.set()
             self._news.clear()
             if until is None:

@@ -20,7 +20,7 @@ from proxy.server.connection import Connection
 from proxy.server.exchange import Exchange
 from proxy.server.inbox import Frame, Inbox
 from proxy.server.resolve import read_request
-from proxy.server.steps import WHOLE_REPLY, Forward, Step
+from proxy.server.steps import MAX_HELD_BYTES, WHOLE_REPLY, Forward, Step
 from proxy.server.visit import Visit
 
 _MAX_WAITING_FRAMES = 1024
@@ -168,11 +168,12 @@ class Lane:
 
     async def _hold(self, reply: Reply, visit: Visit, seconds: float) -> list[bytes]:
         """Gather events until output begins, the reply ends or time is up."""
-        held, until, clock = [], None, asyncio.get_running_loop().time
-        while not reply.is_final and (seconds == WHOLE_REPLY or not reply.has_begun):
+        held, room, until, clock = [], MAX_HELD_BYTES, None, asyncio.get_running_loop().time
+        while room > 0 and not reply.is_final and (seconds == WHOLE_REPLY or not reply.has_begun):
             if data := await self._take(reply, until):
                 visit.answering()
                 held.append(data)
+                room -= len(data)
                 until = until or (None if seconds == WHOLE_REPLY else clock() + seconds)
             if (until and until <= clock()) or (self.inbox.is_closed and not self.inbox.frames):
                 break

@@ -65,7 +65,7 @@ class Outbound:
                     headers=headers,
                     protocols=protocols,
                     proxy=_proxy_for(url.scheme, url.raw_authority),
-                    max_msg_size=self._settings.max_body_bytes,
+                    max_msg_size=self._settings.max_body_bytes + 1,
                     decode_text=False,
                 )
 

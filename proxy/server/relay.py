@@ -11,11 +11,9 @@ from proxy.responses.errors import Refusal
 from proxy.responses.reply import Reply
 from proxy.server import headers as header_rules
 from proxy.server.service import Service
-from proxy.server.steps import WHOLE_REPLY, Observer
+from proxy.server.steps import MAX_HELD_BYTES, WHOLE_REPLY, Observer
 from proxy.server.tap import Tap
 from proxy.server.visit import Visit
-
-_MAX_HELD_BYTES = 32 << 20
 
 
 class _Verbatim(web.StreamResponse):
@@ -54,7 +52,7 @@ class Relay:
                 async with asyncio.timeout(None if seconds == WHOLE_REPLY else seconds):
                     while not (self.is_complete or (reply.has_begun and seconds != WHOLE_REPLY)):
                         self._held.append(self._take(await content.readany()))
-                        if content.total_bytes > _MAX_HELD_BYTES:
+                        if content.total_bytes > MAX_HELD_BYTES:
                             break
         except aiohttp.ClientError:
             raise Refusal(502, "upstream_cut", "The upstream broke off its reply.") from None

@@ -9,6 +9,7 @@ from proxy.responses.reply import Reply
 from proxy.responses.wire import Json
 
 WHOLE_REPLY = math.inf
+MAX_HELD_BYTES = 32 << 20
 
 
 @dataclass(slots=True)

@@ -37,7 +37,7 @@ async def serve_socket(
     try:
         client: ClientSocket = web.WebSocketResponse(
             protocols=[upstream.protocol] if upstream.protocol else [],
-            max_msg_size=service.admission.max_body_bytes,
+            max_msg_size=service.admission.max_body_bytes + 1,  # the least that aiohttp refuses
             autoclose=False,  # or this handler would be cancelled before it had passed the close on
             compress=False,
             decode_text=False,
