@@ -1,4 +1,5 @@
 # Prometheus rules. docs/runbook.md has an entry for each, under the alert's name.
+# increase() misses the rise that creates a series, so rules on rare events count a new series whole.
 groups:
   - name: compaction-proxy
     rules:
@@ -23,11 +24,17 @@ groups:
 
       - alert: CompactionProxyCompactionFailing
         expr: |
-          sum by (team, model) (increase(compaction_proxy_compactions_total{status="failed"}[30m])) >= 3
-          and
-          sum by (team, model) (increase(compaction_proxy_compactions_total{status="failed"}[30m]))
-            / sum by (team, model) (increase(compaction_proxy_compactions_total{status=~"failed|completed"}[30m]))
-            > 0.25
+          (
+            sum by (team, model) (
+              (last_over_time(compaction_proxy_compactions_total{status="failed"}[30m])
+                unless last_over_time(compaction_proxy_compactions_total{status="failed"}[1h] offset 30m))
+              or increase(compaction_proxy_compactions_total{status="failed"}[30m])
+            ) >= 3
+          ) / sum by (team, model) (
+            (last_over_time(compaction_proxy_compactions_total{status=~"failed|completed"}[30m])
+              unless last_over_time(compaction_proxy_compactions_total{status=~"failed|completed"}[1h] offset 30m))
+            or increase(compaction_proxy_compactions_total{status=~"failed|completed"}[30m])
+          ) > 0.25
         for: 5m
         labels:
           severity: warning
@@ -37,11 +44,17 @@ groups:
 
       - alert: CompactionProxyCompactionLoop
         expr: |
-          sum by (team, model) (increase(compaction_proxy_compactions_total{status="completed"}[30m])) >= 10
-          and
-          sum by (team, model) (increase(compaction_proxy_compactions_total{status="completed"}[30m]))
-            / sum by (team, model) (increase(compaction_proxy_context_tokens_count[30m]))
-            > 0.2
+          (
+            sum by (team, model) (
+              (last_over_time(compaction_proxy_compactions_total{status="completed"}[30m])
+                unless last_over_time(compaction_proxy_compactions_total{status="completed"}[1h] offset 30m))
+              or increase(compaction_proxy_compactions_total{status="completed"}[30m])
+            ) >= 10
+          ) / sum by (team, model) (
+            (last_over_time(compaction_proxy_context_tokens_count[30m])
+              unless last_over_time(compaction_proxy_context_tokens_count[1h] offset 30m))
+            or increase(compaction_proxy_context_tokens_count[30m])
+          ) > 0.2
         for: 10m
         labels:
           severity: warning
@@ -69,7 +82,11 @@ groups:
 
       - alert: CompactionProxyOverflowReachingClients
         expr: |
-          sum by (team, model) (increase(compaction_proxy_requests_total{outcome="overflow", cohort="on"}[15m])) > 0
+          sum by (team, model) (
+            (last_over_time(compaction_proxy_requests_total{outcome="overflow", cohort="on"}[15m])
+              unless last_over_time(compaction_proxy_requests_total{outcome="overflow", cohort="on"}[1h] offset 15m))
+            or increase(compaction_proxy_requests_total{outcome="overflow", cohort="on"}[15m])
+          ) > 0
         labels:
           severity: warning
         annotations:
