@@ -65,6 +65,7 @@ class Decoder:
             except (zlib.error, zstd.ZstdError) as error:
                 raise Corrupt(f"not valid {self._encoding}") from error
             if plain.tell() > limit:
+                plain.close()  # The exception's traceback would keep it.
                 raise TooLarge
             data = getattr(self._stream, "unconsumed_tail", b"")  # zstd keeps its own
 

@@ -13,10 +13,10 @@ from tests.stress.simulation import Simulation
 from tests.stress.stores import STORES
 
 
-async def simulate(store, requests, seed):
+async def simulate(store, requests, seed, until):
     print(f"\n{store}, seed {seed}\n{report.HEADING}")
     with tempfile.TemporaryDirectory() as folder:
-        simulation = Simulation(store, Path(folder), requests, seed)
+        simulation = Simulation(store, Path(folder), requests, seed, until)
         violations = await simulation.run()
     print(*(f"{count:9} {name}" for name, count in sorted(simulation.seen.items())), sep="\n")
     print(f"{store}: {len(violations)} violations in {simulation.requests} requests")
@@ -28,11 +28,12 @@ def main():
     parser.add_argument("--requests", type=int, default=5000, help="at least so many for each store")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--store", choices=STORES, help="default: each in turn")
+    parser.add_argument("--until", metavar="INVARIANT", help="go on until this one is violated")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     os.environ["PATH"] = f"{TOOLS / 'conda/bin'}{os.pathsep}{os.environ['PATH']}"
     stores = [options.store] if options.store else STORES
-    found = [asyncio.run(simulate(store, options.requests, options.seed)) for store in stores]
+    found = [asyncio.run(simulate(store, options.requests, options.seed, options.until)) for store in stores]
     return int(any(found))
 
 

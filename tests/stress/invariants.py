@@ -165,7 +165,7 @@ class Judge:
                 self.require(handoff.knows <= held, LIVE, "a handoff knows of undone work", attempt)
 
     def _extends(self, attempt, call, handoffs, trail):
-        """Each input extends the one before, unless a compaction made a new handoff or freed tokens."""
+        """Each input extends the one before, unless a compaction built on that one or freed tokens."""
         conversation, history = attempt.conversation, attempt.history
         before = trail or Trail(length=1)
         added = [measure_item(item) for item in history[before.length :]]
@@ -180,7 +180,9 @@ class Judge:
             self.require(is_extension, TRANSPARENT, "a short history was rewritten", attempt)
         if not trail:
             return now
-        is_new = now.is_first_use or (tokens < would_be and handoffs <= before.handoffs)
+        made = [conversation.handoffs[n] for n in handoffs - before.earlier if n in conversation.handoffs]
+        is_new = any(before.handoffs <= handoff.builds_on for handoff in made)
+        is_new = is_new or (tokens < would_be and handoffs <= before.handoffs)
         if not (is_extension or is_new) and self._was_shaken(before.began, conversation):
             self.seen["breaks excused by a lost checkpoint"] += 1
             return now

@@ -26,6 +26,7 @@ class Handoff:
 
     key: str  # the credential that paid for it
     knows: set  # the content that its writer saw, directly or in earlier handoffs
+    builds_on: set  # those earlier handoffs
     is_spoiled: bool
 
 

@@ -36,7 +36,7 @@ _FAULTS = (
     ("failed", {}),
 )
 _SPELLINGS = ({"separators": (",", ":"), "ensure_ascii": False}, {}, {"separators": (" ,\n", " : ")})
-_KILLS = ("kill at first use", "kill in a compaction", "terminate")
+KILLS = ("kill at first use", "kill in a compaction", "terminate")
 _REQUESTS_PER_DISASTER = 1000
 _SAMPLES = 10
 _MOST_VIOLATIONS = 10
@@ -53,10 +53,11 @@ class Sample:
 
 
 class Simulation:
-    def __init__(self, store, folder, requests, seed, tell=print):
+    def __init__(self, store, folder, requests, seed, until="", tell=print):
+        """It stops after a few violations, or with `until`, at the first of that invariant."""
         self._store, self._folder, self._wanted, self._seed = STORES[store](folder), folder, requests, seed
-        self._tell = tell
-        self.judge = Judge(lambda violation: tell(report.story(violation)))
+        self._tell, self._until, self._has_failed = tell, until, False
+        self.judge = Judge(self._violated)
         self.requests, self.samples = 0, []
         self.seen = self.judge.seen
         self._numbers, self._ambush, self._has_disasters_left = itertools.count(), "", True
@@ -82,9 +83,11 @@ class Simulation:
             await self._check_at_rest()
         return judge.violations
 
-    @property
-    def _has_failed(self):
-        return len(self.judge.violations) >= _MOST_VIOLATIONS
+    def _violated(self, violation):
+        count = len(self.judge.violations)
+        if violation.invariant == self._until or count <= _MOST_VIOLATIONS:
+            self._tell(report.story(violation))
+        self._has_failed |= violation.invariant == self._until if self._until else count >= _MOST_VIOLATIONS
 
     @property
     def _is_over(self):
@@ -184,7 +187,7 @@ class Simulation:
     def _lay_ambush(self, attempt, trail):
         def strike(phase):
             is_new = attempt.calls and trail and marks_in(attempt.calls[-1].input)[1] - trail.earlier
-            if self._ambush == {"summarizer": _KILLS[1], "provider": is_new and _KILLS[0]}[phase]:
+            if self._ambush == {"summarizer": KILLS[1], "provider": is_new and KILLS[0]}[phase]:
                 self._ambush = ""
                 attempt.replica.kill()
 
@@ -192,7 +195,7 @@ class Simulation:
 
     async def _cause_disasters(self):
         """Each at least once. Kills end early in a long run, so that its processes can show a leak."""
-        kinds = [*self._store.disasters, *_KILLS]
+        kinds = [*self._store.disasters, *KILLS]
         order = random.Random(self._seed)
         order.shuffle(kinds)
         count = max(len(kinds), self._wanted // _REQUESTS_PER_DISASTER)
@@ -201,7 +204,7 @@ class Simulation:
             choices = kinds if number < count // 5 else self._store.disasters
             disaster = kinds[number] if number < len(kinds) else order.choice(choices)
             if not self._has_failed:
-                await (self._kill(disaster) if disaster in _KILLS else self._trouble_store(disaster))
+                await (self._kill(disaster) if disaster in KILLS else self._trouble_store(disaster))
                 self.seen[f"disasters: {disaster}"] += 1
         self._has_disasters_left = False
 

@@ -146,8 +146,9 @@ class Witness(Provider):
         number = next(self._serial)
         if attempt := self.attempt_of(call):
             handoffs, (knows, earlier) = attempt.conversation.handoffs, marks_in(call.input)
-            knows = knows.union(*(handoffs[other].knows for other in earlier if other in handoffs))
-            handoffs[number] = Handoff(call.headers["Authorization"], knows, call.is_spoiled)
+            for other in filter(None, map(handoffs.get, earlier)):
+                knows, earlier = knows | other.knows, earlier | other.builds_on
+            handoffs[number] = Handoff(call.headers["Authorization"], knows, earlier, call.is_spoiled)
         return f"{HANDOFF}{number}x"
 
     async def _copy_reply(self, request, reply):
