@@ -52,7 +52,7 @@ def savings():
     return [
         stat(
             "Net saving (estimate)",
-            "The baseline, a client that compacts by itself near its window, less all that was spent. It may be negative.",
+            "What a client that compacts by itself would have spent, less all that was. May be negative.",
             "currencyUSD",
             {"saving": f"{total(BASELINE)} - {total(COST)}"},
             below="red",
@@ -72,7 +72,7 @@ def savings():
         ),
         stat(
             "Compactions",
-            "Checkpoints that came into force. Zero under heavy traffic calls for a look at the reasons for skipping.",
+            "Checkpoints that came into force. If there are none, see the reasons for skipping.",
             "locale",
             {"completed": events(COMPLETED, over="$__range") + " or vector(0)"},
         ),
@@ -108,7 +108,7 @@ def savings():
         ),
         lines(
             "Tokens received and sent, a second",
-            "Clients' histories beside what went upstream. The gap is not money saved: no client could have sent it all.",
+            "Histories beside what went upstream. The gap is not money saved: no client could send it all.",
             "short",
             {
                 "received": f"{rate(SENT)} + {rate(SAVED)}",
@@ -129,7 +129,7 @@ def context():
         ),
         bars(
             "Prefix breaks by cause",
-            "Requests that did not extend the one before. The cause compaction is ours; the others are the client's.",
+            "Requests that did not extend the one before. Compaction is our cause; the rest are clients'.",
             "short",
             count_by("cause", of_traffic("prefix_breaks_total")),
         ),
@@ -281,7 +281,7 @@ def traffic():
         ),
         stat(
             "Active conversations, at least",
-            "Those that the busiest replica answered in ten minutes. Replicas share conversations, so a sum would count them twice.",
+            "On the busiest replica, in ten minutes. Replicas share conversations, so a sum counts twice.",
             "locale",
             {"active": f"max({of_process('active_conversations')})"},
             width=6,

@@ -39,11 +39,6 @@ class Entry(Struct, frozen=True, kw_only=True, gc=False):
 
 def entry_of(turn: Turn, plan: Plan) -> Entry:
     policy, last, limit = turn.policy, plan.position.last, plan.limits.limit
-    floor = 0
-    if turn.cohort == "shadow":
-        floor = min(
-            limit // 2, turn.history.context_bytes() // 4 + policy.tail_tokens + policy.summary_tokens
-        )
     return Entry(
         account=turn.scope.conversation,
         label=turn.label,
@@ -57,8 +52,15 @@ def entry_of(turn: Turn, plan: Plan) -> Entry:
         previous_sent=last.tokens if last else 0,
         previous_history=last.history_tokens if last else 0,
         prefix_break=_prefix_break(turn, plan),
-        shadow_floor=floor,
+        shadow_floor=_shadow_floor(turn, limit) if turn.cohort == "shadow" else 0,
     )
+
+
+def _shadow_floor(turn: Turn, limit: int) -> int:
+    """The context stays whole, and the budgets are taken as used up."""
+    policy, context = turn.policy, turn.history.context_bytes() // 4
+    kept = min(policy.tail_tokens + policy.summary_tokens, max(0, limit - context) // 2)
+    return min(context + kept, limit * 9 // 10)
 
 
 def _prefix_break(turn: Turn, plan: Plan) -> str:
@@ -125,7 +127,9 @@ def request_counters(entry: Entry, usage: Usage, prices: Prices | None) -> dict[
     if entry.tokens_saved:
         size = Sawtooth.of_client(entry.context_window).size(usage.input + entry.tokens_saved)
         counters["baseline_cost"] = cost(prices, _resized(entry, usage, size))
-    if entry.prefix_break == "compaction":
+    if entry.shadow_floor:
+        counters["shadowed_cost"] = counters["cost"]
+    if entry.prefix_break == "compaction" and not usage.estimated:
         warm = cost(prices, _resized(entry, usage, usage.input))
         counters["cache_miss_cost"] = max(0, counters["cost"] - warm)
     return counters
@@ -136,12 +140,17 @@ def baseline_compaction_cost(checkpoint: Checkpoint, base: Checkpoint | None, pr
 
     Booked with ours: usage can fall between turns, so request by request one could count twice.
     """
-    client, saved = Sawtooth.of_client(checkpoint.report.context_window), base.tokens_saved if base else 0
+    client = Sawtooth.of_client(checkpoint.report.context_window)
     # With no base we did not see the history grow, and claim one compaction at most.
-    now = client.compactions(checkpoint.report.tokens_before + saved)
-    made = now - client.compactions(base.report.tokens_after + saved) if base else min(1, now)
+    now = client.compactions(_history_tokens(checkpoint))
+    made = now - client.compactions(_history_tokens(base)) if base else min(1, now)
     summary_tokens = min(_BASELINE_SUMMARY_TOKENS, checkpoint.report.usage.output or client.floor // 4)
     return max(0, made) * client.compaction_cost(prices, summary_tokens, client.floor // 2)
+
+
+def _history_tokens(checkpoint: Checkpoint) -> int:
+    """Not from `tokens_before`, which is already the whole history if the checkpoint was made afresh."""
+    return checkpoint.report.tokens_after + checkpoint.tokens_saved
 
 
 def _resized(entry: Entry, usage: Usage, size: int) -> Usage:
@@ -152,7 +161,8 @@ def _resized(entry: Entry, usage: Usage, size: int) -> Usage:
         grown = usage.input + entry.tokens_saved - entry.previous_history if entry.previous_history else 0
         missed = min(uncached, max(0, grown))
     else:
-        was_cold = usage.cached * 2 < entry.previous_sent
+        # An estimate knows nothing of the cache. Taking it for cold would inflate the saving tenfold.
+        was_cold = not usage.estimated and usage.cached * 2 < entry.previous_sent
         missed = max(0, size - usage.cached) if was_cold else uncached
     missed = min(size, missed)
     written = missed * usage.cache_write // uncached if uncached else 0

@@ -32,6 +32,7 @@ _METRICS: dict[str, tuple[str, tuple[str, ...]]] = {
     "cost": ("cost_dollars", ("client",)),
     "compaction_cost": ("cost_dollars", ("compaction",)),
 }
+_ONLY_IN_ACCOUNTS = ("requests", "compactions", "shadowed_cost")
 _RARELY_RISING = (
     "checkpoint_hits",
     "stall_seconds",
@@ -46,9 +47,7 @@ _TRANSFORMATIONS = frozenset(
 class Books:
     def __init__(self, store: Store, tasks: Tasks) -> None:
         self.metrics = metrics = Metrics()
-        self.totals: dict[str, float] = dict.fromkeys(
-            [*_METRICS, "requests", "compactions"], 0
-        )  # since start
+        self.totals: dict[str, float] = dict.fromkeys([*_METRICS, *_ONLY_IN_ACCOUNTS], 0)  # since start
         self._accounts = store.accounts
         self._spending = Spending(store.vault, tasks)
         self._last_seen: OrderedDict[str, float] = OrderedDict()

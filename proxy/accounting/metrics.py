@@ -1,13 +1,15 @@
 """Every metric, in one table. No label grows with what clients send."""
 
+import asyncio
 import re
 from collections.abc import Callable
 from typing import Any
 
 import prometheus_client
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 PREFIX = "compaction_proxy_"
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 OTHER_MODEL = "other"
 _MAX_MODELS = 50
 _MODEL_NAME = re.compile(r"[\w.:/@+-]{1,100}", re.ASCII)
@@ -85,6 +87,7 @@ class Metrics:
         # `labels()` validates and locks on every call, which costs more than the counting does.
         self._series: dict[tuple[str, tuple[str, ...]], Any] = {}
         self._models: set[str] = set()
+        self._readers: dict[Gauge, Callable[[], float]] = {}
 
     def add(self, name: str, labels: tuple[str, ...], amount: float = 1) -> None:
         (self._series.get((name, labels)) or self._new_series(name, labels)).inc(amount)
@@ -97,7 +100,13 @@ class Metrics:
         self._new_series(name, labels)
 
     def watch(self, name: str, read: Callable[[], float]) -> None:
-        self._gauges[name].set_function(read)
+        self._readers[self._gauges[name]] = read
+
+    async def exposition(self) -> bytes:
+        """Gauges read the event loop's state. The rest is locked, and can be too long to write on it."""
+        for gauge, read in self._readers.items():
+            gauge.set(read())
+        return await asyncio.to_thread(generate_latest, self.registry)
 
     def model_label(self, model: str, *, accepted: bool = False) -> str:
         """A model gets a label of its own once a provider has accepted it, while there is room."""

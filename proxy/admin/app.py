@@ -3,16 +3,16 @@
 import re
 from collections.abc import Callable
 
-import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from proxy import faults
-from proxy.accounting.metrics import Metrics
+from proxy.accounting.metrics import CONTENT_TYPE, Metrics
+from proxy.admin import page
 from proxy.admin.access import check_access
-from proxy.admin.conversations import Conversations, Query
-from proxy.config import Settings, explain
+from proxy.admin.conversations import Conversations, read_query
+from proxy.config import Settings
+from proxy.pages import content_security_policy
 from proxy.responses import wire
 from proxy.responses.errors import Refusal
 from proxy.responses.wire import Json
@@ -20,6 +20,7 @@ from proxy.store.store import Store
 from proxy.store.vault import Unavailable
 
 _OPEN_PATHS = ("/metrics", "/healthz", "/readyz")
+_NOT_HERE = "The admin port has nothing at this path. Clients of the API use the proxy's other port."
 _PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
@@ -36,14 +37,16 @@ def admin_app(
                 check_access(settings, request)
             return await handler(request)
         except Refusal as refusal:
-            return _refusal(refusal)
+            return _refusal(request, refusal)
         except Unavailable:
-            return _refusal(Refusal(503, "store_unavailable", "The store is not answering."))
+            return _refusal(request, Refusal(503, "store_unavailable", "The store is not answering."))
+        except web.HTTPNotFound:
+            return _refusal(request, Refusal(404, "not_found", _NOT_HERE))
         except web.HTTPException:
             raise
         except Exception as error:
             faults.survived("request", error)
-            return _refusal(Refusal(500, "proxy_error", "The proxy failed. Its log says where."))
+            return _refusal(request, Refusal(500, "proxy_error", "The proxy failed. Its log says where."))
 
     @routes.get("/healthz")
     async def health(request: web.Request) -> web.Response:
@@ -55,9 +58,15 @@ def admin_app(
 
     @routes.get("/metrics")
     async def scrape(request: web.Request) -> web.Response:
-        return web.Response(
-            body=generate_latest(metrics.registry), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-        )
+        return web.Response(body=await metrics.exposition(), headers={"Content-Type": CONTENT_TYPE})
+
+    @routes.get("/")
+    async def overview(request: web.Request) -> web.Response:
+        return _html(await page.overview(conversations, settings, request.rel_url))
+
+    @routes.get("/conversations/{id:.+}")
+    async def conversation(request: web.Request) -> web.Response:
+        return _html(await page.conversation(conversations, request.match_info["id"]))
 
     @routes.get("/api/totals")
     async def totals(request: web.Request) -> web.Response:
@@ -65,7 +74,7 @@ def admin_app(
 
     @routes.get("/api/conversations")
     async def listing(request: web.Request) -> web.Response:
-        return _json(await conversations.page(read_query(request)))
+        return _json(await conversations.page(read_query(request.query)))
 
     @routes.get("/api/conversations/{id:.+}")
     async def show(request: web.Request) -> web.Response:
@@ -91,22 +100,19 @@ def admin_app(
     return app
 
 
-def read_query(request: web.Request) -> Query:
-    try:
-        return msgspec.convert(dict(request.query), Query, strict=False)
-    except msgspec.ValidationError as error:
-        raise Refusal(400, "invalid_query", explain(error, Query)) from None
-
-
 def _json(document: Json) -> web.Response:
     return web.Response(body=wire.dumps(document), content_type="application/json", headers=_PRIVATE)
 
 
-def _refusal(refusal: Refusal) -> web.Response:
-    challenge = {"WWW-Authenticate": 'Basic realm="compaction-proxy"'} if refusal.status == 401 else {}
-    return web.Response(
-        status=refusal.status,
-        body=refusal.body(),
-        content_type="application/json",
-        headers=_PRIVATE | challenge,
-    )
+def _html(text: str) -> web.Response:
+    headers = _PRIVATE | {"Content-Security-Policy": content_security_policy()}
+    return web.Response(text=text, content_type="text/html", headers=headers)
+
+
+def _refusal(request: web.Request, refusal: Refusal) -> web.Response:
+    is_page = request.path == "/" or request.path.startswith("/conversations/")
+    response = _html(page.problem(refusal)) if is_page else _json({"error": refusal.error})
+    response.set_status(refusal.status)
+    if refusal.status == 401:
+        response.headers["WWW-Authenticate"] = 'Basic realm="compaction-proxy", charset="UTF-8"'
+    return response

@@ -1,14 +1,17 @@
 """Conversations as the API and the page show them."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
 from proxy.compaction.records import Scope
+from proxy.config import explain
 from proxy.responses.errors import Refusal
 from proxy.responses.wire import Json
 from proxy.store.accounts import TOTALS, Account, Event
@@ -21,7 +24,7 @@ _MAX_SCANNED = 20_000
 
 
 class Query(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """The filters are shell-style patterns."""
+    """The filters are shell-style patterns, except `search`, which is part of a name in any case."""
 
     sort: Literal["last_seen", "requests", "input", "tokens_saved", "compactions"] = "last_seen"
     order: Literal["desc", "asc"] = "desc"
@@ -32,6 +35,7 @@ class Query(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     model: str = ""
     cohort: str = ""
     label: str = ""
+    search: str = ""
 
     def admits(self, account: Account) -> bool:
         summary = account.summary
@@ -42,6 +46,9 @@ class Query(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             (summary.cohort, self.cohort),
             (summary.label, self.label),
         )
+        wanted = self.search.strip().casefold()
+        if wanted and not any(wanted in value.casefold() for value, _ in pairs):
+            return False
         return all(not pattern or value == pattern or fnmatchcase(value, pattern) for value, pattern in pairs)
 
 
@@ -55,17 +62,19 @@ class Conversations:
     async def page(self, query: Query) -> Json:
         """What a filter looks at is encrypted, so the store sorts and this scans, within a bound."""
         await self.store.accounts.flush()
+        read = partial(self.store.accounts.page, query.sort, query.order == "desc")
+        # The account of all traffic sorts to one end or the other, and must not shift offsets.
+        hidden = (await read(0, 1)).count(None)
         found: list[Json] = []
         offset, has_more = query.offset, True
-        while has_more and len(found) < query.limit and offset < query.offset + _MAX_SCANNED:
+        while has_more and offset < query.offset + _MAX_SCANNED:
             size = _SCAN_BATCH if offset > query.offset else query.limit + 2
-            batch = await self.store.accounts.page(query.sort, query.order == "desc", offset, size)
+            batch = await read(hidden + offset, size)
             has_more = len(batch) == size
             for account in batch:
                 if account and query.admits(account):
                     if len(found) == query.limit:
-                        has_more = True
-                        break
+                        return {"conversations": found, "next_offset": offset}
                     found.append(_overview(account))
                 offset += 1
         return {"conversations": found, "next_offset": offset if has_more else None}
@@ -102,6 +111,14 @@ class Conversations:
         return shown
 
 
+def read_query(parameters: Mapping[str, str]) -> Query:
+    """Raises Refusal."""
+    try:
+        return msgspec.convert(dict(parameters), Query, strict=False)
+    except msgspec.ValidationError as error:
+        raise Refusal(400, "invalid_query", explain(error, Query)) from None
+
+
 def figures(counters: dict[str, float]) -> Json:
     """An account's counters, named for readers. Money is null where no token had a price."""
 
@@ -118,10 +135,13 @@ def figures(counters: dict[str, float]) -> Json:
         "estimated_baseline": baseline,
         "estimated_net_saving": baseline - cost - overhead,
     }
+    has_price = cost or overhead or not counters.get("unpriced_tokens")
+    shadowed, shadow_cost = counters.get("shadowed_cost", 0), counters.get("shadow_cost", 0)
     shadow = {
         "compactions": whole("shadow_compactions"),
         "tokens_saved": whole("shadow_tokens_saved"),
-        "estimated_dollars": counters.get("shadow_cost") or None,
+        "estimated_dollars": round(shadow_cost, 6) if shadowed else None,
+        "estimated_net_saving": round(shadowed - shadow_cost, 6) if shadowed else None,
     }
     return {
         "requests": whole("requests"),
@@ -131,7 +151,7 @@ def figures(counters: dict[str, float]) -> Json:
         "tokens_saved": whole("tokens_saved"),
         "estimated_requests": whole("estimated_requests"),
         "unpriced_tokens": whole("unpriced_tokens"),
-        "dollars": {name: round(amount, 6) for name, amount in dollars.items()} if cost or overhead else None,
+        "dollars": {name: round(amount, 6) for name, amount in dollars.items()} if has_price else None,
         "shadow": shadow if any(shadow.values()) else None,
     }
 
