@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import os
 import sys
 import tempfile
@@ -30,6 +31,7 @@ def main():
     parser.add_argument("--store", choices=STORES, help="default: each in turn")
     parser.add_argument("--until", metavar="INVARIANT", help="go on until this one is violated")
     options = parser.parse_args()
+    gc.set_threshold(50_000)  # The stand-in's caches make each full collection slow.
     sys.stdout.reconfigure(line_buffering=True)
     os.environ["PATH"] = f"{TOOLS / 'conda/bin'}{os.pathsep}{os.environ['PATH']}"
     stores = [options.store] if options.store else STORES

@@ -40,7 +40,7 @@ class Agent:
             "tools": [TOOL],
             "store": self.style == "chained" or self.random.random() < 0.5,
         }
-        self.steps_left = self.random.randint(20, 70)
+        self.steps_left = self.random.randint(15, 55)
         # Lists are replaced and never changed, so that forks and attempts can share them.
         self.history = [self._leading_context(), user(self._text(30))]
         self.answered, self.previous_id = 0, None  # how much of the history that response covers

@@ -38,7 +38,8 @@ rules = [
 """
 _FAULT = re.compile(r"survived a fault \((\w+)\)")
 _GAUGE = re.compile(r"^compaction_proxy_(\w+) (\S+)$", re.MULTILINE)
-_SETTLING_SECONDS = 3  # for a write that failed to be made again
+_STORE_FAULTS = re.compile(r'faults_total{cause="store"} (\S+)')
+_SETTLING_SECONDS = 1  # for a write that failed to be made again
 
 
 class Periods:
@@ -71,7 +72,7 @@ class Replica(ProxyProcess):
         self._deployment, self._unfinished, self._recent = deployment, b"", deque(maxlen=200)
         self.life, self.is_up, self.outages = 0, asyncio.Event(), Periods()
         self.logged_faults = Counter()  # in this life
-        self._revival = None
+        self._revival, self._store_faults = None, 0
         os.mkfifo(self._log_path)
         self._pipe = os.open(self._log_path, os.O_RDWR | os.O_NONBLOCK)
         asyncio.get_running_loop().add_reader(self._pipe, self.read_log)
@@ -92,6 +93,7 @@ class Replica(ProxyProcess):
     async def start(self):
         self.read_log()
         self.logged_faults.clear()
+        self._store_faults = 0
         await super().start()
         self.is_up.set()
 
@@ -102,6 +104,10 @@ class Replica(ProxyProcess):
         except aiohttp.ClientError:
             return {}
         self._deployment.shown(text)
+        # On a busy machine a store can time out unasked, and the log leaves out repeats.
+        before, self._store_faults = self._store_faults, float((_STORE_FAULTS.findall(text) or [0])[0])
+        if self._store_faults > before:
+            self._deployment.store_troubles.add(_SETTLING_SECONDS)
         return {name: float(value) for name, value in _GAUGE.findall(text)}
 
     def kill(self, gently=False):
@@ -136,7 +142,7 @@ class Deployment:
         self.outages, self.store_troubles, self.losses = Periods(), Periods(), Periods()
 
     def logged(self, line, fault):
-        if fault == "store":  # On a busy machine, a store can time out unasked.
+        if fault == "store":
             self.store_troubles.add(_SETTLING_SECONDS)
         self._on_log(line, fault)
 
@@ -149,8 +155,6 @@ class Deployment:
 
     def may_have_forgotten(self, since):
         """A checkpoint that could not be written lives in one process's memory, and nowhere else."""
-        for replica in self.replicas:
-            replica.read_log()
         is_elsewhere = len(self.replicas) > 1 or self.outages.since(since)
         return is_elsewhere and self.store_troubles.since(since)
 

@@ -1,5 +1,6 @@
 """The eight invariants, judged from outside: by what the client and the provider saw, and by nothing else."""
 
+import asyncio
 from collections import Counter
 from dataclasses import dataclass
 
@@ -34,7 +35,7 @@ class Violation:
 class Judge:
     def __init__(self, on_violation):
         self.deployment, self._on_violation = None, on_violation
-        self.violations, self.seen = [], Counter()
+        self.violations, self.seen, self._doubts = [], Counter(), []
 
     def require(self, holds, invariant, what, attempt=None):
         self.seen[f"checks of {invariant}"] += 1
@@ -74,10 +75,19 @@ class Judge:
             earlier = first.get(compaction.about)
             first[compaction.about] = compaction
             since = (earlier or compaction).attempt.began
-            is_excused = not earlier or earlier.is_spoiled or self._was_shaken(since, conversation)
-            is_excused = is_excused or earlier.attempt.replica.outages.since(since)
+            is_fine = not earlier or earlier.is_spoiled or earlier.attempt.replica.outages.since(since)
             what = f"one history was compacted twice ({compaction.about[3]})"
-            self.require(is_excused, PAID_ONCE, what, compaction.attempt)
+            self._require_if_remembered(is_fine, PAID_ONCE, what, compaction.attempt, since)
+
+    async def settle_doubts(self):
+        doubts, self._doubts = self._doubts, []
+        if doubts:
+            await asyncio.gather(*(replica.gauges() for replica in self.deployment.replicas))
+        for since, invariant, what, attempt in doubts:
+            began = next(iter(attempt.conversation.attempts.values())).began
+            is_excused = self.deployment.may_have_forgotten(since) or self.deployment.losses.since(began)
+            self.seen[f"excused by a failing store: {invariant}"] += is_excused
+            self.require(is_excused, invariant, what, attempt)
 
     def log_line(self, line, fault):
         is_clean = (
@@ -90,9 +100,12 @@ class Judge:
         found = [word for word in _SECRETS if word in data]
         self.require(not found, PRIVATE, f"{found} can be read in {where}")
 
-    def _was_shaken(self, since, conversation):
-        began = next(iter(conversation.attempts.values())).began
-        return self.deployment.may_have_forgotten(since) or self.deployment.losses.since(began)
+    def _require_if_remembered(self, holds, invariant, what, attempt, since):
+        """Failing open comes first, so these may break while the store fails."""
+        if holds:
+            self.require(holds, invariant, what)
+        else:
+            self._doubts.append((since, invariant, what, attempt))
 
     def _ended_well(self, attempt):
         if attempt.is_spoiled or attempt.has_hung_up or attempt.replica.outages.since(attempt.began):
@@ -183,13 +196,11 @@ class Judge:
         made = [conversation.handoffs[n] for n in handoffs - before.earlier if n in conversation.handoffs]
         is_new = any(before.handoffs <= handoff.builds_on for handoff in made)
         is_new = is_new or (tokens < would_be and handoffs <= before.handoffs)
-        if not (is_extension or is_new) and self._was_shaken(before.began, conversation):
-            self.seen["breaks excused by a lost checkpoint"] += 1
-            return now
-        self.seen["new checkpoints"] += not is_extension
+        self.seen["new checkpoints"] += is_new and not is_extension
         what = (
             f"the input did not extend the last: {would_be} tokens and handoffs {set(before.handoffs)} "
             f"became {tokens} and {set(handoffs)}"
         )
-        self.require(is_extension or is_new, PERSISTED if before.is_first_use else STABLE, what, attempt)
+        invariant = PERSISTED if before.is_first_use else STABLE
+        self._require_if_remembered(is_extension or is_new, invariant, what, attempt, before.began)
         return now

@@ -100,6 +100,7 @@ class Simulation:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._live(Agent(conversation, f"{self._seed}/{number}"), group))
             self.judge.conversation(conversation)
+            await self.judge.settle_doubts()
             self.seen.update(conversations=1, compactions=len(conversation.compactions))
             del self._witness.conversations[str(number)]
 
@@ -159,6 +160,7 @@ class Simulation:
             self.requests += 1
             self.seen[f"{agent.style} requests"] += 1
             self.seen.update([f"hang-ups: {attempt.hang_up_at}"] if attempt.has_hung_up else [])
+        await self.judge.settle_doubts()
         # Of two at once, the one that a checkpoint reached shows where the branch now stands.
         moved = [trail for trail in trails if trail is not agent.trail]
         agent.trail = max(moved, key=lambda t: (t.is_first_use, -t.tokens), default=agent.trail)
