@@ -19,7 +19,7 @@ from proxy.compaction.records import Checkpoint, Report
 from proxy.compaction.scene import Scene
 from proxy.compaction.side_calls import Failed, Job
 from proxy.compaction.support import Support
-from proxy.compaction.triggers import CIPHERTEXT_REFUSED
+from proxy.compaction.triggers import CIPHERTEXT_REFUSED, MODEL_REQUESTED, USER_REQUESTED
 from proxy.history.item import total
 from proxy.responses.errors import Refusal
 from proxy.responses.items import FROM_MODEL, Kind
@@ -41,15 +41,7 @@ class Compactor:
         """Returns the stored checkpoint. `rebuild` reads the scene from the client's whole history."""
         turn, cause, report = job.turn, job.cause, job.report
         if cause.notice:
-            text = (
-                turn.policy.reset_reminder
-                if cause.notice == "reminder"
-                else turn.policy.reset_fallback_prompt
-            )
-            if not job.scene.progress or not await turn.provider.accepts_credential(turn.model):
-                return None
-            noted = await asyncio.to_thread(free.with_notice, job.scene, text)
-            return await self._store.save(turn.scope, checkpoint_from(job, noted, position), active=True)
+            return await self._give_notice(job, position)
 
         if not await asyncio.to_thread(_is_worthwhile, job):
             return self._skip(job, "too_little_gain")
@@ -92,6 +84,17 @@ class Compactor:
             self._books.ended(turn, msgspec.structs.replace(made, status="superseded"))
         return winner
 
+    async def _give_notice(self, job: Job, position: Position) -> Checkpoint | None:
+        turn, scene, policy = job.turn, job.scene, job.turn.policy
+        # Put before items that have already been sent, a notice would break the prompt cache.
+        if not scene.progress or scene.covered < position.marked:
+            return None
+        if not await turn.provider.accepts_credential(turn.model):
+            return None
+        text = policy.reset_reminder if job.cause.notice == "reminder" else policy.reset_fallback_prompt
+        noted = await asyncio.to_thread(free.with_notice, scene, text, job.limits.window)
+        return await self._store.save(turn.scope, checkpoint_from(job, noted, position), active=True)
+
     async def _reason_not_to_pay(self, job: Job, position: Position) -> str:
         turn = job.turn
         if not _needs_model(job):
@@ -100,12 +103,17 @@ class Compactor:
             return "summarizer_paused"
         if await self._books.has_spent_cap(turn):
             return "spend_cap"
-        # Progress is enough new tokens on a checkpoint, or on a branch that we have seen grow.
-        has_predecessor = job.scene.inherited or (position.mark and not position.checkpoint)
-        if has_predecessor and job.scene.progress >= job.budgets.room // 10:
+        scene = job.scene
+        anchors = await asyncio.to_thread(anchors_of, turn, scene.past)
+        if position.mark:  # We have seen this branch grow.
+            has_predecessor = bool(scene.inherited) or not position.checkpoint
+        else:  # It builds on a checkpoint, unless a later one was made and no longer matches.
+            since = await asyncio.to_thread(anchors_of, turn, scene.past[scene.inherited :])
+            has_predecessor = bool(scene.inherited) and not self._redos.knows(since)
+        draws = self._redos.follow(anchors)
+        if has_predecessor and scene.progress >= job.budgets.room // 10:
             return ""
-        anchors = await asyncio.to_thread(anchors_of, turn, job.scene)
-        return "" if self._redos.draw(anchors, turn.policy.redos_per_hour) else "unstable_history"
+        return "" if draws.take(turn.policy.redos_per_hour) else "unstable_history"
 
     async def _paid_draft(self, job: Job, rebuild: Rebuild) -> Draft | None:
         self._begin(job)
@@ -130,7 +138,8 @@ class Compactor:
             job.was_denied = (
                 isinstance(error, Failed) and error.error is not None and error.error.status == 401
             )
-            self._breaker.failed(job.turn)
+            if not job.was_denied:  # Or a forged token could pause the tenant that it names.
+                self._breaker.failed(job.turn)
             job.report = first_report(job.turn, job.cause, job.scene)
             return None
         self._breaker.succeeded(job.turn)
@@ -143,7 +152,8 @@ class Compactor:
         draft = await asyncio.to_thread(_free_draft, job)
         gain = job.scene.size - draft.size
         needed = 1 if _must_shrink(job) or _is_over_cap(job) else job.budgets.least_gain
-        if (job.cause.is_about_size and gain < needed) or not draft.items + draft.fresh:
+        is_pointless = gain < needed if job.cause.is_about_size else _changes_nothing(job, draft)
+        if is_pointless or not draft.items + draft.fresh:
             return self._skip(job, "too_little_gain")
         job.report.strategy = draft.strategy
         self._begin(job)
@@ -191,6 +201,12 @@ def _must_shrink(job: Job) -> bool:
 
 def _is_over_cap(job: Job) -> bool:
     return _measured(job) > job.limits.hard_cap
+
+
+def _changes_nothing(job: Job, draft: Draft) -> bool:
+    """A checkpoint that is refused, or of another hash, must be succeeded even by the same items."""
+    is_optional = job.cause.reason in (USER_REQUESTED, MODEL_REQUESTED)
+    return is_optional and draft.items + draft.fresh == job.scene.past + job.scene.fresh
 
 
 def _needs_model(job: Job) -> bool:

@@ -21,6 +21,7 @@ from proxy.compaction.side_calls import Job
 from proxy.compaction.support import Support
 from proxy.compaction.triggers import Cause
 from proxy.compaction.windows import Window, Windows
+from proxy.history import cuts
 from proxy.responses.errors import ProviderError, Refusal
 from proxy.responses.items import WRAPPERS
 
@@ -201,20 +202,25 @@ class Engine:
 
     async def _compact(self, turn: Turn, plan: Plan, cause: Cause) -> Checkpoint | None:
         base = plan.checkpoint
-        whole = partial(self._scene, turn, plan, None, None)
+        whole = partial(self._whole_scene, turn, plan)
         if cause.reason == triggers.CIPHERTEXT_REFUSED:
             scene = await whole()
         else:
             # Only the provider's own figure can tell how its tokens compare with ours.
             measured = (await self.count(turn, plan)).tokens if plan.position.mark else None
             scene = await self._scene(turn, plan, base, cause.refused_tokens or measured)
-        if scene.fixed * min(1.0, scene.scale) >= plan.window.tokens:
+        if (context := scene.irreducible) * min(1.0, scene.scale) >= plan.window.tokens:
             if plan.window.source == "assumed" and not cause.is_refusal:
                 return None
-            raise _context_too_large(scene.fixed, plan.window)
+            raise _context_too_large(context, plan.window)
         report = first_report(turn, cause, scene)
         job = Job(turn, cause, scene, plan.limits, report, self.windows, self._books, self._slots)
         return await self._compactor.compact(job, plan.position, whole)
+
+    async def _whole_scene(self, turn: Turn, plan: Plan) -> Scene:
+        """For a provider that refuses our ciphertext, and so will refuse the reasoning of that time too."""
+        scene = await self._scene(turn, plan, None, None)
+        return replace(scene, past=await asyncio.to_thread(cuts.without_reasoning, scene.past))
 
     async def _scene(self, turn: Turn, plan: Plan, base: Checkpoint | None, measured: int | None) -> Scene:
         return await asyncio.to_thread(

@@ -69,6 +69,7 @@ def checkpoint_from(job: Job, draft: Draft, position: Position) -> Checkpoint:
         summary=draft.summary,
         has_ciphertext=any(item.kind is Kind.COMPACTION for item in draft.items),
         notices=notices,
+        prefix_tokens=position.prefix_tokens(job.turn.history) if notices else 0,
     )
 
 

@@ -16,9 +16,10 @@ def reset(scene: Scene, budgets: Budgets) -> Draft:
     return compose("reset", scene, budgets, [], Wishes())
 
 
-def with_notice(scene: Scene, text: str) -> Draft:
-    """The same history, and a notice that then keeps its place."""
-    return Draft("reset", [*scene.past, Item.of(message("developer", prompts.notice(text)))], scene.fresh)
+def with_notice(scene: Scene, text: str, window: int) -> Draft:
+    """The same history, and a notice that then keeps its place. It must fit above the hard cap."""
+    notice = shrink.clipped(Item.of(message("developer", prompts.notice(text))), max(64, window // 20))
+    return Draft("reset", [*scene.past, notice], scene.fresh)
 
 
 def mask(scene: Scene, budgets: Budgets, policy: Policy, *, must_shrink: bool) -> Draft:

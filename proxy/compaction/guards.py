@@ -1,15 +1,14 @@
 """Reasons not to pay for a summary: a summarizer that keeps failing, or a history that keeps changing."""
 
 import time
-from collections import deque
 from dataclasses import dataclass
 
 from blake3 import blake3
 from cachetools import TTLCache
 
 from proxy.compaction.ports import Turn
-from proxy.compaction.scene import Scene
 from proxy.history.fingerprint import meaning
+from proxy.history.item import Item
 from proxy.responses.items import Kind
 
 _HOUR = 3600
@@ -51,6 +50,19 @@ class Breaker:
         return {(tenant, turn.model, family): 3, (tenant, turn.model, b""): 12}
 
 
+@dataclass(slots=True)
+class Draws:
+    times: tuple[float, ...] = ()
+
+    def take(self, per_hour: int) -> bool:
+        now = time.monotonic()
+        self.times = tuple(at for at in self.times if at > now - _HOUR)
+        if len(self.times) >= per_hour:
+            return False
+        self.times += (now,)
+        return True
+
+
 class RedoBudget:
     """Rations compactions that make no progress on an earlier one.
 
@@ -59,26 +71,23 @@ class RedoBudget:
     """
 
     def __init__(self) -> None:
-        self._draws: TTLCache[bytes, deque[float]] = TTLCache(100_000, _HOUR)
+        self._draws: TTLCache[bytes, Draws] = TTLCache(100_000, _HOUR)
 
-    def draw(self, anchors: list[bytes], per_hour: int) -> bool:
-        now = time.monotonic()
-        known = (self._draws.get(anchor) for anchor in anchors)
-        draws = next((found for found in known if found is not None), deque())
+    def knows(self, anchors: list[bytes]) -> bool:
+        return any(anchor in self._draws for anchor in anchors)
+
+    def follow(self, anchors: list[bytes]) -> Draws:
+        """The conversation's draws, which from now on its newest anchor finds."""
+        draws = next(filter(None, map(self._draws.get, anchors)), None) or Draws()
         if anchors:
             self._draws[anchors[0]] = draws
-        while draws and draws[0] < now - _HOUR:
-            draws.popleft()
-        if len(draws) >= per_hour:
-            return False
-        draws.append(now)
-        return True
+        return draws
 
 
-def anchors_of(turn: Turn, scene: Scene) -> list[bytes]:
+def anchors_of(turn: Turn, items: list[Item]) -> list[bytes]:
     """Newest first. A message may be a stock phrase, so it counts only with the input that it answers."""
     anchors, asked = [], b""
-    for item in scene.past[-256:]:
+    for item in items[-256:]:
         if item.kind is Kind.USER:
             asked = meaning(item.value())
         elif item.kind in (Kind.CALL, Kind.MODEL):

@@ -28,20 +28,25 @@ class Hooks:
             async with asyncio.timeout(hook.seconds):
                 data = wire.dumps(event)
                 answer = await (self._post(hook.url, data) if hook.url else _run(hook.command, data))
-            decision = (
-                wire.as_object(wire.loads(answer)).get("decision", "continue")
-                if answer.strip()
-                else "continue"
-            )
-            if decision not in _DECISIONS:
-                raise BrokenHook("its decision was not continue, skip or stop")
-            return str(decision)
+            return _decision(answer)
         except Exception as error:
             faults.survived(
                 "hook",
                 f"{event['event']}: {error if isinstance(error, BrokenHook) else type(error).__name__}",
             )
             return "continue"
+
+
+def _decision(answer: bytes) -> str:
+    try:
+        document = wire.loads(answer.strip() or b"{}")
+    except wire.Unreadable:
+        document = None
+    if not isinstance(document, dict):
+        raise BrokenHook('its answer was neither empty nor an object such as {"decision": "skip"}')
+    if (decision := document.get("decision", "continue")) not in _DECISIONS:
+        raise BrokenHook("its decision was not continue, skip or stop")
+    return str(decision)
 
 
 async def _run(command: tuple[str, ...], data: bytes) -> bytes:

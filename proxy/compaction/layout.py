@@ -14,7 +14,8 @@ from proxy.responses.items import Kind
 from proxy.responses.wire import Json
 
 _RESULTS = frozenset({Kind.RESULT})
-_ALL_BUT_CONTEXT = frozenset(Kind) - {Kind.CONTEXT, Kind.TRIGGER}
+_ALL = frozenset(Kind) - {Kind.TRIGGER}
+_ALL_BUT_CONTEXT = _ALL - {Kind.CONTEXT}
 
 
 @dataclass(slots=True)
@@ -82,14 +83,17 @@ def _merge(old: Any, new: Any) -> Any:
 
 
 def fitted(draft: Draft, budgets: Budgets) -> Draft:
-    """Past the ceiling, clip results, then anything but context, then give up what cannot be clipped."""
+    """Past the ceiling, clip results, or more if need be; then give up what cannot be clipped."""
     if draft.size <= budgets.ceiling:
         return draft
     items = draft.items + draft.fresh
     # Well under the limit, or the very next request would need another compaction.
     goal = budgets.room * 3 // 4
-    others = total([item for item in items if item.kind is not Kind.RESULT])
-    items = shrink.squeezed(items, goal, _RESULTS if others < goal - budgets.room // 10 else _ALL_BUT_CONTEXT)
+    # Later context goes last, but it does go: a wrapper can hold the whole output of a command.
+    for kinds in (_RESULTS, _ALL_BUT_CONTEXT, _ALL):
+        if total([item for item in items if item.kind not in kinds]) < goal - budgets.room // 10:
+            break
+    items = shrink.squeezed(items, goal, kinds)
     for lost in ({Kind.REASONING}, WORK, WORK | {Kind.COMPACTION}):
         if total(items) > budgets.ceiling:
             items = _without(items, frozenset(lost))

@@ -6,14 +6,12 @@ from dataclasses import replace
 from proxy.compaction.engine import Engine, Plan
 from proxy.compaction.ports import Turn
 from proxy.compaction.records import Mark
+from proxy.compaction.windows import SMALLEST_GUESSED_WINDOW
 from proxy.history.tokens import measure_item
 from proxy.responses.errors import Overflow
 from proxy.responses.items import HOSTED_TYPES, WRAPPERS, Kind, classify, text_of
 from proxy.responses.reply import Reply, Usage
 from proxy.responses.wire import Json, as_text
-
-# Less than this is no real window, whatever usage says.
-_SMALLEST_TRUNCATING_WINDOW = 1500
 
 
 async def learn(
@@ -27,6 +25,8 @@ async def learn(
     # Usage sums every pass of a response that ran hosted tools or compacted, so it is no size.
     if Kind.COMPACTION in kinds or any(item.get("type") in HOSTED_TYPES for item in reply.output):
         tokens, estimated = min(tokens, (await engine.count(turn, plan)).tokens), True
+    elif engine.windows.hidden_overflow(turn, turn.model, reply):
+        engine.windows.refused(turn, turn.model, Overflow(tokens=tokens), None)
     elif not estimated:
         engine.windows.accepted(turn, turn.model, tokens)
         if true_size := await _size_if_truncated(engine, turn, plan, usage):
@@ -70,10 +70,7 @@ async def _size_if_truncated(engine: Engine, turn: Turn, plan: Plan, usage: Usag
     mark, history = plan.position.mark, turn.history
     if not mark or plan.window.source in ("configured", "listed") or len(history) <= mark.count:
         return 0
-    if (
-        not _SMALLEST_TRUNCATING_WINDOW <= usage.input <= mark.tokens
-        or history.body.text("truncation") == "auto"
-    ):
+    if not SMALLEST_GUESSED_WINDOW <= usage.input <= mark.tokens or history.body.text("truncation") == "auto":
         return 0
     kinds = history.outline.kinds
     if Kind.COMPACTION in kinds or (plan.checkpoint and plan.checkpoint.has_ciphertext):

@@ -45,6 +45,8 @@ class Position:
         return next((c for c in reversed(self.found.prepared) if c.base_id == self.checkpoint_id), None)
 
     def prefix_tokens(self, history: History) -> int:
+        if self.checkpoint and self.checkpoint.notices:
+            return self.checkpoint.prefix_tokens
         if self.mark:
             return self.mark.prefill
         context = history.context_bytes() // _BYTES_PER_TOKEN
@@ -78,7 +80,7 @@ def count_request(history: History, position: Position, size_of: Callable[[str],
     """Tokenizes, so call it off the event loop. `size_of` gives the size of a referenced item."""
     mark, checkpoint = position.mark, position.checkpoint
     if mark:
-        tokens = max(0, mark.tokens + (history.context_bytes() - mark.context_bytes) // _BYTES_PER_TOKEN)
+        tokens = max(0, mark.tokens + _context_growth(history, mark))
         indexes = [*range(position.marked, len(history))]
     else:
         tokens = count_context_fields(history) + (checkpoint.replacement_tokens if checkpoint else 0)
@@ -97,6 +99,15 @@ def count_request(history: History, position: Position, size_of: Callable[[str],
     if mark and has_unknown_reference:
         tokens += mark.output_tokens  # New references are to what the last response wrote.
     return Estimate(tokens, visible, unmeasured)
+
+
+def _context_growth(history: History, mark: Mark) -> int:
+    """Only the length of the old context is known, so the difference is priced like the new one."""
+    grown = history.context_bytes() - mark.context_bytes
+    if grown <= 0:
+        return grown // _BYTES_PER_TOKEN
+    leading = sum(measure_item(history.value(index)).tokens for index in range(history.outline.leading))
+    return (count_context_fields(history) + leading) * grown // history.context_bytes()
 
 
 def count_context_fields(history: History) -> int:

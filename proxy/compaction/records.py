@@ -69,6 +69,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     summary: str = ""
     has_ciphertext: bool = False
     notices: tuple[str, ...] = ()  # those already inserted in this window
+    prefix_tokens: int = 0  # with notices: what the window that they continue began with
     ticket: str = ""  # of the write that made it active
 
     @property

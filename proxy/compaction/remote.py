@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from functools import partial
 
 from proxy.compaction import shrink
 from proxy.compaction.layout import Draft, compose
@@ -9,6 +10,7 @@ from proxy.compaction.retention import Wishes, bounded_messages
 from proxy.compaction.side_calls import Failed, Fields, Job, Unsupported
 from proxy.history import cuts
 from proxy.history.item import Item, total
+from proxy.responses import wire
 from proxy.responses.items import Kind, text_of
 from proxy.responses.reply import Reply
 
@@ -39,7 +41,8 @@ async def by_route(job: Job) -> Draft:
     if len(body.text("prompt_cache_key")) > _MAX_CACHE_KEY_CHARACTERS:
         fields["prompt_cache_key"] = None
     items = [item for item in await asyncio.to_thread(_input, job) if item.type != "configuration_update"]
-    returned = await job.ask("/responses/compact", fields, items, _filtered, job.turn.policy.retries)
+    read = partial(_filtered, job.scene.wrappers)
+    returned = await job.ask("/responses/compact", fields, items, read, job.turn.policy.retries)
     return await asyncio.to_thread(_legacy_draft, job, returned)
 
 
@@ -71,9 +74,9 @@ def _only_compaction(reply: Reply) -> list[Item]:
     return found
 
 
-def _filtered(reply: Reply) -> list[Item]:
+def _filtered(wrappers: tuple[str, ...], reply: Reply) -> list[Item]:
     """Messages and the compaction item. Returned context would be stale, and calls may be unpaired."""
-    items = [Item.of(item) for item in reply.output]
+    items = [Item.read(wire.dumps(item), wrappers) for item in reply.output]
     messages = [item for item in items if item.type in ("message", "agent_message")]
     return [cuts.without_id(m) for m in messages if m.kind in (Kind.USER, Kind.MODEL)] + _compactions(items)
 

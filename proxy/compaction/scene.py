@@ -7,10 +7,11 @@ from proxy.compaction import ledger as ledgers
 from proxy.compaction.measure import count_context_fields
 from proxy.compaction.records import Checkpoint, Ledger
 from proxy.history import cuts
+from proxy.history.fingerprint import meaning
 from proxy.history.item import Item, total
 from proxy.history.outline import History
 from proxy.responses import wire
-from proxy.responses.items import FROM_MODEL, HANDOFFS, Kind
+from proxy.responses.items import FROM_MODEL, HANDOFFS, STATE_TYPES, WRAPPERS, Kind
 
 # Tokenizers differ by this much at most; a larger gap is not a matter of counting.
 _MAX_SCALE = 3.0
@@ -26,10 +27,17 @@ class Scene:
     fixed: int  # tokens of instructions, tools and leading context
     scale: float  # the provider's tokens for each of ours
     ledger: Ledger
+    wrappers: tuple[str, ...] = WRAPPERS
 
     @property
     def size(self) -> int:
         return total(self.past) + total(self.fresh)
+
+    @property
+    def irreducible(self) -> int:
+        """The tokens that no compaction shortens: the fixed context, and later items that carry state."""
+        state = (i for i in self.past + self.fresh if i.kind is Kind.CONTEXT and i.type in STATE_TYPES)
+        return self.fixed + sum({meaning(item.value()): item.tokens for item in state}.values())
 
     @property
     def answered(self) -> int:
@@ -76,7 +84,8 @@ def read_scene(
 
     cut = _find_cut(items, inherited + max(0, at_least - start))
     ledger = ledgers.updated(base.ledger if base else Ledger(), items[inherited:cut], ledger_paths)
-    scene = Scene(leading, items[:cut], items[cut:], start + cut - inherited, inherited, fixed, 1.0, ledger)
+    covered = start + cut - inherited
+    scene = Scene(leading, items[:cut], items[cut:], covered, inherited, fixed, 1.0, ledger, wrappers)
     if measured:
         scene.scale_to(measured, fixed + scene.size)
     return scene

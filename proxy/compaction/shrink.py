@@ -5,13 +5,12 @@ from typing import Any
 
 from proxy.compaction import prompts
 from proxy.history.item import Item, total
+from proxy.history.tokens import BLANK_IMAGE
 from proxy.responses import wire
 from proxy.responses.items import Kind, is_media
 
 _TEXT_FIELDS = frozenset({"content", "output", "text", "stdout", "stderr", "input", "result", "diff", "logs"})
 _HOLDERS = _TEXT_FIELDS | {"outputs", "results", "operation"}
-# A computer call's result must be a screenshot, so it gets a blank one.
-_BLANK_IMAGE = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGP4DwABAQEAsTj2FAAAAABJRU5ErkJggg=="
 _SMALLEST_CLIP = 48
 
 
@@ -81,7 +80,7 @@ def _clipper(keep: int) -> Callable[[str], str]:
 def _rewritten(item: Item, change: Callable[[str], str], *, drop_media: bool) -> Item:
     value = item.value()
     if item.type == "image_generation_call":
-        return item.changed_to(value | {"result": _BLANK_IMAGE}) if drop_media and item.images else item
+        return item.changed_to(value | {"result": BLANK_IMAGE}) if drop_media and item.images else item
     if item.kind is Kind.REASONING:
         return item
     return item.changed_to(_rewrite(value, change, drop_media=drop_media))
@@ -94,8 +93,8 @@ def _rewrite(value: Any, change: Callable[[str], str], *, drop_media: bool) -> A
         return [_rewrite(inner, change, drop_media=drop_media) for inner in value]
     if not isinstance(value, dict) or (is_media(value) and not drop_media):
         return value
-    if value.get("type") == "computer_screenshot":
-        return {"type": "computer_screenshot", "image_url": f"data:image/png;base64,{_BLANK_IMAGE}"}
+    if value.get("type") == "computer_screenshot":  # The result must be a screenshot, so it gets a blank one.
+        return {"type": "computer_screenshot", "image_url": f"data:image/png;base64,{BLANK_IMAGE}"}
     if is_media(value):
         return {"type": "input_text", "text": prompts.MASKED_MEDIA}
     changed = {

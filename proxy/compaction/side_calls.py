@@ -61,6 +61,7 @@ class Job:
     model: str = ""  # the one that is asked
     capacity: int = 0  # its window, in our tokens
     was_denied: bool = False  # the provider refused the credential
+    was_given_more_room: bool = False
 
     @property
     def budgets(self) -> Budgets:
@@ -107,6 +108,7 @@ class Job:
         metadata = {name: getattr(report, name) for name in ("id", "trigger", "reason", "phase", "strategy")}
         async with self.slots:
             reply = await self.turn.provider.call(route, body, metadata, self.turn.policy.side_call_seconds)
+        reply.error = reply.error or self.windows.hidden_overflow(self.turn, self.model, reply)
         if reply.usage and reply.was_accepted:
             self.windows.accepted(self.turn, self.model, reply.usage.input)
         # A call that began to answer is billed, whether or not it said for how much.
@@ -119,7 +121,11 @@ class Job:
 
     async def _require_completed(self, reply: Reply, items: list[Item]) -> None:
         if reply.error and reply.error.overflow:
-            await self._shrink(reply.error.overflow, items)
+            if reply.output:  # It only thought, up to a cap that may not be the window's.
+                if self.was_given_more_room:
+                    raise Failed("the model ran out of room before it answered")
+                self.was_given_more_room = True
+            await self._shrink(reply.error.overflow, items, is_stated=reply.state in ("", "failed"))
             raise Overflowed("the side call overflowed", reply.error)
         if reply.error:
             kind = Unsupported if reply.error.may_be_unsupported else Failed
@@ -127,10 +133,12 @@ class Job:
         if reply.state != "completed":
             raise Failed("the side call did not complete", passing=True)
 
-    async def _shrink(self, overflow: Overflow, items: list[Item]) -> None:
+    async def _shrink(self, overflow: Overflow, items: list[Item], *, is_stated: bool) -> None:
+        """An overflow that we only infer makes this job's calls smaller, and leaves the window alone."""
         turn, scene, sent = self.turn, self.scene, self._tokens(items)
-        measurable = not any(item.unmeasured for item in items)
-        self.windows.refused(turn, self.model, overflow, int(sent * scene.scale) if measurable else None)
+        if is_stated:
+            measurable = not any(item.unmeasured for item in items)
+            self.windows.refused(turn, self.model, overflow, int(sent * scene.scale) if measurable else None)
         if overflow.tokens:
             scene.scale_to(overflow.tokens, sent)
         await self.use(self.model)

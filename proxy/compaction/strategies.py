@@ -53,7 +53,7 @@ async def _by_best_strategy(job: Job, support: Support, model: str) -> Draft:
         except Failed as failure:
             if chosen != "auto" or ends_every_try(failure):
                 raise
-            if isinstance(failure, Unsupported) and known is None:
+            if isinstance(failure, Unsupported) and (known is None or _is_gone(failure)):
                 lacking.append(feature)
         else:
             support.learn(provider, model, feature, True)
@@ -62,6 +62,11 @@ async def _by_best_strategy(job: Job, support: Support, model: str) -> Draft:
     draft = await _shrinking(job, "summary", job.turn.policy.summary_model or model)
     _learn_lacking(job, support, model, lacking)
     return draft
+
+
+def _is_gone(failure: Failed) -> bool:
+    """A feature that has worked is given up only on an answer that no history could cause."""
+    return failure.error is not None and failure.error.status in (404, 405, 501)
 
 
 def _learn_lacking(job: Job, support: Support, model: str, lacking: list[Feature]) -> None:

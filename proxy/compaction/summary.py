@@ -24,7 +24,9 @@ _HANDOFF_WRAPPING_TOKENS = 80
 
 def wishes_of(job: Job) -> Wishes:
     policy = job.turn.policy
-    return Wishes(policy.user_message_tokens, policy.tail_tokens, policy.tail_items)
+    # What arrives before a prepared checkpoint is used stays verbatim, so it is part of the tail.
+    to_come = max(0, job.limits.limit - job.report.tokens_before) if job.cause.ahead else 0
+    return Wishes(policy.user_message_tokens, max(0, policy.tail_tokens - to_come), policy.tail_items)
 
 
 async def summarize(job: Job) -> Draft:

@@ -53,6 +53,10 @@ def find_cause(
     turn: Turn, position: Position, limits: Limits, tokens: int, previous_window: int
 ) -> Cause | None:
     model, comp_hash = previous_model(position)
+    # Ciphertext stays foreign, however many requests have gone through since the switch.
+    made = position.checkpoint
+    if made and made.has_ciphertext and not is_compatible(made.comp_hash, turn.comp_hash):
+        model, comp_hash = made.report.model, made.comp_hash
     other_model = model if model != turn.model else ""
     if not is_compatible(comp_hash, turn.comp_hash):
         return Cause(COMP_HASH_CHANGED, other_model)

@@ -8,7 +8,8 @@ from cachetools import LRUCache, TTLCache
 
 from proxy import catalog
 from proxy.compaction.ports import Turn
-from proxy.responses.errors import Overflow
+from proxy.responses.errors import Overflow, ProviderError
+from proxy.responses.reply import Reply
 
 log = logging.getLogger("proxy")
 
@@ -17,12 +18,17 @@ _REMEMBERED_SECONDS = 3600
 _RELISTED_SECONDS = 600
 # With no figure from the provider, the window lies somewhere below the refused size.
 SHRINK = 0.7
+# Where a provider only hints at an overflow, less than this is no real window.
+SMALLEST_GUESSED_WINDOW = 1500
 
 
 @dataclass(slots=True, frozen=True)
 class Window:
     tokens: int
     source: str
+
+
+_ASSUMED = Window(ASSUMED_WINDOW, "assumed")
 
 
 class Windows:
@@ -35,12 +41,13 @@ class Windows:
 
     async def of(self, turn: Turn, model: str) -> Window:
         key = (turn.scope.tenant, model)  # a tenant belongs to one upstream
-        if configured := turn.settings_of(model).context_window or turn.policy.context_window:
-            window = Window(configured, "configured")
-        elif not (found := self._looked_up.get(key)):
-            window = self._looked_up[key] = await self._look_up(turn, model)
-        else:
-            window = found
+        if not _configured(turn, model) and key not in self._looked_up:
+            self._looked_up[key] = await self._look_up(turn, model)
+        return self._known(turn, model)
+
+    def _known(self, turn: Turn, model: str) -> Window:
+        key = (turn.scope.tenant, model)
+        window = _configured(turn, model) or self._looked_up.get(key, _ASSUMED)
         learned = self._learned.get(key)
         # A stated window may also raise a mere assumption.
         if learned and (learned < window.tokens or window.source == "assumed"):
@@ -59,11 +66,27 @@ class Windows:
 
     def refused(self, turn: Turn, model: str, overflow: Overflow, measured: int | None) -> None:
         """`measured` is None for a request that held something whose size we cannot see."""
-        size = overflow.tokens or measured
-        if window := overflow.window or (size and int(size * SHRINK)):
+        size = overflow.tokens or measured or 0
+        # That a request larger than the known window was refused says nothing new.
+        guess = int(size * SHRINK) if size <= self._known(turn, model).tokens else 0
+        if window := overflow.window or guess:
             window = max(window, self.largest_accepted(turn, model), 256)
             self._learned[turn.scope.tenant, model] = window
             log.warning("%r overflowed; taking its window as %d tokens", model, window)
+
+    def hidden_overflow(self, turn: Turn, model: str, reply: Reply) -> ProviderError | None:
+        """OpenRouter can turn an overflow into a success in which the model never ran.
+
+        Models also say nothing for other reasons, so the size must make an overflow plausible.
+        """
+        usage, window = reply.usage, self._known(turn, model)
+        if reply.state != "completed" or reply.output or not usage or usage.output:
+            return None
+        least = SMALLEST_GUESSED_WINDOW if window.source == "assumed" else window.tokens * 3 // 4
+        is_warm_up = turn.history.body.get("generate") is False
+        if is_warm_up or usage.input <= max(least, self.largest_accepted(turn, model)):
+            return None
+        return ProviderError(200, "context_length_exceeded", overflow=Overflow(tokens=usage.input))
 
     async def _look_up(self, turn: Turn, model: str) -> Window:
         if not (listing := self._listings.get(turn.scope.tenant)):
@@ -79,4 +102,9 @@ class Windows:
             log.warning(
                 "no window is known for %r; assuming %d (set --context-window)", model, ASSUMED_WINDOW
             )
-        return Window(ASSUMED_WINDOW, "assumed")
+        return _ASSUMED
+
+
+def _configured(turn: Turn, model: str) -> Window | None:
+    tokens = turn.settings_of(model).context_window or turn.policy.context_window
+    return Window(tokens, "configured") if tokens else None

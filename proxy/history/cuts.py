@@ -10,7 +10,12 @@ from proxy.history.item import Item
 from proxy.responses.items import FROM_MODEL, Kind
 
 # A server id ties these to the reasoning before them; without it they stand alone.
-_ID_IS_OPTIONAL = frozenset({"message", "function_call", "custom_tool_call", "tool_search_call"})
+_ID_IS_OPTIONAL = frozenset(
+    {"message", "function_call", "custom_tool_call", "shell_call", "apply_patch_call"}
+    | {"shell_call_output", "tool_search_call", "tool_search_output"}
+)
+# Results that a provider can write itself, in the middle of a response.
+_HOSTED_RESULTS = frozenset({"program_output", "shell_call_output", "tool_search_output"})
 
 
 def settle_kinds(items: list[Item]) -> None:
@@ -99,16 +104,44 @@ def select(items: list[Item], chosen: Iterable[int]) -> dict[int, Item]:
     """The chosen items in order, with their partners, and without ids that lost their reasoning."""
     kept = set(chosen)
     pairs = partners(items)
-    while missing := {index for pair in pairs if not kept.isdisjoint(pair) for index in pair} - kept:
-        kept |= missing
+    while True:
+        needed = {index for pair in pairs if not kept.isdisjoint(pair) for index in pair}
+        needed |= _needed_reasoning(items, kept)
+        if needed <= kept:
+            break
+        kept |= needed
     selection = {}
     lost_reasoning = False
     for index, item in enumerate(items):
         if item.kind is Kind.REASONING:
             lost_reasoning = index not in kept
         if index in kept:
-            selection[index] = without_id(item) if lost_reasoning and item.kind in FROM_MODEL else item
+            selection[index] = without_id(item) if lost_reasoning and _is_output(item) else item
     return selection
+
+
+def _is_output(item: Item) -> bool:
+    return item.kind in FROM_MODEL or (bool(item.id) and item.type in _HOSTED_RESULTS)
+
+
+def _needed_reasoning(items: list[Item], kept: set[int]) -> set[int]:
+    """The reasoning before each kept output that cannot give up its id, with the follower that it needs."""
+    needed: set[int] = set()
+    reasoning = None
+    for index, item in enumerate(items):
+        if item.kind is Kind.REASONING:
+            reasoning = index
+        elif not _is_output(item):
+            reasoning = None
+        elif reasoning is not None and index in kept and item.id and item.type not in _ID_IS_OPTIONAL:
+            needed |= {reasoning, reasoning + 1}
+    return needed
+
+
+def without_reasoning(items: list[Item]) -> list[Item]:
+    return list(
+        select(items, (i for i, item in enumerate(items) if item.kind is not Kind.REASONING)).values()
+    )
 
 
 def without_id(item: Item) -> Item:

@@ -15,6 +15,8 @@ from proxy.responses.items import IMAGE_TYPES, is_media, type_of
 from proxy.responses.wire import Json, as_text
 
 ITEM_OVERHEAD = 4
+# One pixel, which stands in where an image cannot give way to text.
+BLANK_IMAGE = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGP4DwABAQEAsTj2FAAAAABJRU5ErkJggg=="
 _IMAGE_TOKENS = {"low": 256, "original": 10_000}
 _RESIZED_IMAGE_TOKENS = 1844
 _FILE_TOKENS = 2000
@@ -80,7 +82,7 @@ def measure_item(item: Json) -> Size:
     size = Size(unmeasured=name == "item_reference")
     texts: list[str] = []
     if name == "image_generation_call" and item.get("result"):
-        item = item | {"result": {"type": "input_image"}}
+        item = item | {"result": {"type": "input_image", "image_url": item["result"]}}
     _gather(item, texts, size)
     size.tokens += size.hidden + count_text("\n".join(texts))
     return size
@@ -93,8 +95,10 @@ def _gather(value: Any, texts: list[str], size: Size) -> None:
         for inner in value:
             _gather(inner, texts, size)
     elif is_media(value) and value["type"] in IMAGE_TYPES:
-        size.images += 1
-        size.hidden += _IMAGE_TOKENS.get(as_text(value.get("detail")), _RESIZED_IMAGE_TOKENS)
+        is_blank = as_text(value.get("image_url")).endswith(BLANK_IMAGE)
+        size.images += not is_blank
+        detail = "low" if is_blank else as_text(value.get("detail"))
+        size.hidden += _IMAGE_TOKENS.get(detail, _RESIZED_IMAGE_TOKENS)
     elif is_media(value):
         size.unmeasured = True
         size.hidden += max(_FILE_TOKENS, len(wire.dumps(value)) // _FILE_CHARACTERS_PER_TOKEN)
