@@ -1,0 +1,27 @@
+import contextlib
+
+import pytest
+
+pytest.register_assert_rewrite("tests.compaction.rig")
+
+from tests.compaction.rig import Rig  # noqa: E402
+from tests.standin import Provider  # noqa: E402
+
+
+@pytest.fixture
+async def provider():
+    async with Provider() as provider:
+        yield provider
+
+
+@pytest.fixture
+async def start(provider, tmp_path):
+    """Starts a proxy that, unless told otherwise, knows the window and summarizes at the limit."""
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def start(config="", **settings):
+            usual = {"context_window": provider.window, "strategy": "summary", "prepare": False}
+            rig = Rig(provider, tmp_path, config, usual | settings)
+            return await stack.enter_async_context(rig)
+
+        yield start
