@@ -40,8 +40,8 @@ class PiReader:
         elif kind == "message" and body.get("role") == "assistant":
             self._take_response(body)
         elif kind == "message":
-            self._take_tools(body)
             self._append(_input_items(body))
+            self._take_tools(body)
         if name := as_text(record.get("id")):
             self._newest_at[name] = self._newest
 
@@ -101,9 +101,12 @@ def _input_items(body: Json) -> list[Json]:
             *as_object(body.get("sections")).values(),
         ]
         return [message("developer", "\n\n".join(filter(None, map(as_text, texts))))]
-    if role == "bashExecution" and not body.get("excludeFromContext"):
-        return [_user_message(f"Ran {as_text(body.get('command'))}\n{as_text(body.get('output'))}")]
-    return [_user_message(content)] if role in ("user", "custom", "hookMessage") else []
+    if role == "bashExecution":
+        text = f"Ran {as_text(body.get('command'))}\n{as_text(body.get('output'))}"
+        return [] if body.get("excludeFromContext") else [_user_message(text)]
+    if role not in ("user", "custom", "hookMessage"):
+        raise BadRecord("a message with an unknown role")
+    return [_user_message(content)]
 
 
 def _output(block: Json) -> Json | None:

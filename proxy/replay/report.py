@@ -81,7 +81,7 @@ def description_of(outcome: FileOutcome) -> str:
     models = ", ".join(model or "no model named" for model in outcome.models)
     text = f"{outcome.format}, {models}, {outcome.runs[0].figures.calls:,} model calls"
     recorded = outcome.recorded_cost_usd
-    return text if recorded is None else f"{text}, {_dollars(recorded)} as recorded"
+    return text if recorded is None else f"{text}. Its recorded usage comes to {_dollars(recorded)}."
 
 
 def notes_on(outcome: FileOutcome) -> list[str]:

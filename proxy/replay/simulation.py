@@ -172,8 +172,8 @@ class _Simulation:
         baseline = Sawtooth.of_client(window.tokens).size(whole) if whole > usage.input else whole
         figures.baseline_input_tokens += baseline
         number = plan.checkpoint.report.window if plan.checkpoint else 0
-        # With no recorded times, a chart still needs its points apart.
-        time = call.time if self._transcript.has_times else len(course.points)
+        # A chart finds a cut by its time, and a fork's inherited calls all bear the same one.
+        time = max(call.time, course.points[-1].time + 0.001) if course.points else call.time
         course.points.append(Point(time, whole, usage.input, usage.cached, plan.limits.limit, number))
         if plan.compacted:
             course.compaction_times.append(time)

@@ -184,6 +184,7 @@ def test_the_page_has_a_chart_for_each_limit_and_text_stays_text(tmp_path):
     result = replay(file, "--html", tmp_path / "page.html", limit="12000,20000")
     page = (tmp_path / "page.html").read_text("utf-8")
     assert page.count("<figure") == 2
+    assert page.count('class="mark"') == sum(figures(file, limit=n)["compactions"] for n in (12_000, 20_000))
     assert "[bold]&lt;img src=x&gt;.jsonl" in page
     assert "&lt;script&gt;" in page
     assert "<img" not in page

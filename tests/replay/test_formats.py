@@ -234,3 +234,28 @@ def test_a_chain_is_followed_where_its_responses_are_recorded(tmp_path):
     found = report(saved(tmp_path, [record["request"] for record in chain[:2]]))
     assert found["limits"][0]["calls"] == 1
     assert "line 2 is skipped: continues a history that the provider holds" in found["warnings"][0]
+
+
+def test_every_kind_of_pi_message_that_the_model_sees_is_counted(tmp_path):
+    text = made.printed(0)
+    seen = [
+        {"type": "custom_message", "content": text},
+        {"type": "branch_summary", "summary": text},
+        {"type": "message", "message": {"role": "bashExecution", "command": "ls", "output": text}},
+        {
+            "type": "message",
+            "message": {"role": "system", "toolsAdded": [{"name": "t", "description": text}]},
+        },
+    ]
+    unseen = [
+        {"type": "custom", "data": text},
+        {"type": "message", "message": {"role": "bashExecution", "output": text, "excludeFromContext": True}},
+        {"type": "message", "message": {"role": "assistant", "content": text, "stopReason": "error"}},
+        {"type": "message", "message": {"role": "narrator", "content": text}},
+    ]
+    # The first version of the format is a plain list.
+    *opening, call, _ = [{n: v for n, v in entry.items() if n != "parentId"} for entry in made.pi_session(1)]
+    plain = figures(saved(tmp_path, [*opening, call]))
+    found = report(saved(tmp_path, [*opening, *seen, *unseen, call]))
+    assert found["limits"][0]["input_tokens"] - plain["input_tokens"] == pytest.approx(4000, abs=100)
+    assert ["line 11 is skipped: a message with an unknown role" in w for w in found["warnings"]] == [True]
