@@ -176,8 +176,7 @@ def _shadow_counters(entry: Entry, usage: Usage, prices: Prices | None) -> dict[
     counters: dict[str, float] = {"shadow_compactions": made, "shadow_tokens_saved": usage.input - size}
     if prices:
         request = cost(prices, _resized(entry, usage, size) if size < usage.input else usage)
-        compaction = ours.compaction_cost(
-            prices, min(2 * _BASELINE_SUMMARY_TOKENS, ours.floor // 3), ours.floor
-        )
+        summary_tokens = min(2 * _BASELINE_SUMMARY_TOKENS, entry.limit // 16)
+        compaction = ours.compaction_cost(prices, summary_tokens, ours.floor)
         counters["shadow_cost"] = request + made * compaction
     return counters

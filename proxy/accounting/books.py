@@ -116,7 +116,7 @@ class Books:
         metrics.observe("compaction_tokens", (*who, "after"), report.tokens_after)
         metrics.add("images_retained", who, report.images_retained)
         if report.summary_tokens:
-            metrics.observe("summary_tokens", who, report.summary_tokens)
+            metrics.observe("handoff_tokens", who, report.summary_tokens)
         if report.prepared:
             metrics.add("prepared_checkpoints", (*who, "used"))
         counters: dict[str, float] = {"compactions": 1}

@@ -56,7 +56,8 @@ _HISTOGRAMS: dict[str, tuple[tuple[str, ...], tuple[float, ...], str]] = {
     "context_utilisation_ratio": (_WHO, _SHARES, "Input tokens as a share of the model's window."),
     "compaction_seconds": ((*_WHO, "strategy"), _SLOW, "How long installed checkpoints took to make."),
     "compaction_tokens": ((*_WHO, "stage"), _TOKENS, "A request's size before and after compaction."),
-    "summary_tokens": (_WHO, (125, 250, 500, 1e3, 2e3, 4e3, 8e3, 16e3), "The size of each handoff."),
+    # promtool refuses "summary", a type of metric, in a name.
+    "handoff_tokens": (_WHO, (125, 250, 500, 1e3, 2e3, 4e3, 8e3, 16e3), "The size of each summary."),
     "store_seconds": (("operation",), _QUICK, "How long the store took to answer."),
 }
 _GAUGES = {

@@ -1,0 +1,131 @@
+import pytest
+
+from tests.accounting.traffic import api
+from tests.standin import Provider
+from tests.support.agent import Agent, call
+from tests.support.serving import local_proxy
+
+RULES = '[[rules]]\nmatch = { model = "gpt-test" }\nteam = "search"\n'
+OTHER_KEY = {"Authorization": "Bearer other-key"}
+
+
+def agent(proxy, label, headers=None, **fields):
+    return Agent(proxy.url, f"Secret task {label}", prompt_cache_key=label, headers=headers, **fields)
+
+
+@pytest.fixture
+async def proxy():
+    """With job-1 to job-5, each of that many requests. The even ones are another tenant's."""
+    async with Provider() as provider, local_proxy(provider.url, config=RULES) as proxy:
+        for number in (3, 1, 5, 2, 4):
+            other = {} if number % 2 else {"headers": OTHER_KEY, "model": "gpt-test"}
+            await agent(proxy, f"job-{number}", **other).run(number)
+            await api(proxy, "totals")  # This saves the account, so that the order is certain.
+        yield proxy
+
+
+def numbers(page):
+    return "".join(each["label"][-1] for each in page["conversations"])
+
+
+async def listed(proxy, query=""):
+    return numbers(await api(proxy, f"conversations?{query}"))
+
+
+async def test_sorting(proxy):
+    assert await listed(proxy) == "42513"
+    assert await listed(proxy, "order=asc") == "31524"
+    assert await listed(proxy, "sort=requests") == await listed(proxy, "sort=input") == "54321"
+    assert await listed(proxy, "sort=requests&order=asc") == "12345"
+
+
+async def test_pages_hold_each_conversation_once(proxy):
+    for sort in ("last_seen", "requests", "compactions"):
+        for order in ("asc", "desc"):
+            query = f"sort={sort}&order={order}"
+            whole = await listed(proxy, query)
+            assert sorted(whole) == list("12345")
+            for offset in range(7):
+                page = await api(proxy, f"conversations?{query}&limit=2&offset={offset}")
+                assert numbers(page) == whole[offset : offset + 2]
+                assert page["next_offset"] == (offset + 2 if offset < 3 else None)
+
+
+async def test_filters_also_across_pages(proxy):
+    tenant = (await api(proxy, "conversations/job-1"))["tenant"]
+    for query, expected in {
+        "team=search": "42",
+        "model=test-*": "513",
+        "label=job-[12]": "21",
+        f"tenant={tenant}": "513",
+        "team=search&label=job-2": "2",
+        "search=+SEAR": "42",
+        "cohort=shadow": "",
+    }.items():
+        assert await listed(proxy, query) == expected
+        found, offset = "", 0
+        while offset is not None:
+            page = await api(proxy, f"conversations?{query}&limit=1&offset={offset}")
+            found, offset = found + numbers(page), page["next_offset"]
+        assert found == expected
+
+
+async def test_a_bad_query_names_what_is_allowed(proxy):
+    for query, hint in {
+        "sort=x": "last_seen",
+        "limit=0": "1 to 500",
+        "offset=a": "offset",
+        "tem=a": "team",
+    }.items():
+        result = await call("GET", f"{proxy.admin_url}/api/conversations?{query}")
+        assert result.status == 400 and hint in result.json["error"]["message"]
+    for path in (
+        "api/conversations/nobody",
+        "api/conversations/totals",
+        "api/conversations/%ff%00",
+        "v1/models",
+    ):
+        result = await call("GET", f"{proxy.admin_url}/{path}")
+        assert result.status == 404 and "not_found" in result.json["error"]["code"]
+
+
+async def test_erasing_a_conversation_or_a_tenant_leaves_the_others(proxy):
+    async def erase(path):
+        return (await call("DELETE", f"{proxy.admin_url}/api/{path}")).status
+
+    account = await api(proxy, "conversations/job-1")
+    assert await erase("conversations/job-1") == await erase("tenants/*") == 400
+    assert await erase(f"conversations/{account['id']}") == 200
+    assert await erase(f"conversations/{account['id']}") == await erase("conversations/job-1") == 404
+    assert await listed(proxy) == "4253"
+    assert await erase(f"tenants/{account['tenant']}") == 200
+    assert await listed(proxy) == "42"
+
+
+async def test_erasure_takes_the_checkpoints_too():
+    async with Provider() as provider, local_proxy(provider.url) as proxy:
+        client = agent(proxy, "job")
+        await client.run(8)
+        await client.step({"x-compaction": "now"})
+        assert (await client.step()).action == "reused"
+        account = await api(proxy, "conversations/job")
+        await call("DELETE", f"{proxy.admin_url}/api/conversations/{account['id']}")
+        assert (await client.step()).action == "none"
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+async def test_lineage_is_shown_and_summaries_only_where_allowed(allowed):
+    async with (
+        Provider() as provider,
+        local_proxy(provider.url, context_window=8000, show_summaries=allowed) as proxy,
+    ):
+        await agent(proxy, "job", tokens=700).run(25)
+        first, second, *_ = (await api(proxy, "conversations/job"))["checkpoints"]
+        assert (first["window"], second["window"]) == (1, 2)
+        assert second["previous_window_id"] == first["window_id"]
+        assert first["kept"]["user"] == 1 and first["dropped"]["result"] > 1
+        assert all(("PREVIOUSLY" in each.get("summary", "")) == allowed for each in (first, second))
+        for path in ("api/conversations/job", "conversations/job"):
+            text = (await call("GET", f"{proxy.admin_url}/{path}")).raw
+            assert (b"PREVIOUSLY" in text) == allowed
+            assert b"Secret task" not in text and b"test-key" not in text
