@@ -37,7 +37,24 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: p}
             exp_annotations:
-              summary: A replica cannot reach the store, and serves from memory.
+              summary: A replica cannot use the store, and serves from memory.
+              runbook: docs/runbook.md#compactionproxystoredown
+
+  - name: the store answers but takes no checkpoint
+    interval: 1m
+    input_series:
+      - series: 'compaction_proxy_store_up{job="p"}'
+        values: 1x20
+      - series: 'compaction_proxy_unsaved_checkpoints{job="p"}'
+        values: 0 1 0x7 2x10
+    alert_rule_test:
+      - {eval_time: 4m, alertname: CompactionProxyStoreDown, exp_alerts: []}
+      - eval_time: 16m
+        alertname: CompactionProxyStoreDown
+        exp_alerts:
+          - exp_labels: {severity: warning, job: p}
+            exp_annotations:
+              summary: A replica cannot use the store, and serves from memory.
               runbook: docs/runbook.md#compactionproxystoredown
 
   - name: three replicas each fail for the first time, while a busy team's few failures pass

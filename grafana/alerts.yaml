@@ -14,12 +14,15 @@ groups:
           runbook: docs/runbook.md#compactionproxydown
 
       - alert: CompactionProxyStoreDown
-        expr: min by (job) (compaction_proxy_store_up) == 0
+        # A store that is full still answers, and shows only in what cannot be saved.
+        expr: |
+          min by (job) (compaction_proxy_store_up) == 0
+          or max by (job) (min_over_time(compaction_proxy_unsaved_checkpoints[2m])) > 0
         for: 2m
         labels:
           severity: warning
         annotations:
-          summary: A replica cannot reach the store, and serves from memory.
+          summary: A replica cannot use the store, and serves from memory.
           runbook: docs/runbook.md#compactionproxystoredown
 
       - alert: CompactionProxyCompactionFailing

@@ -20,7 +20,6 @@ async def proxy():
         for number in (3, 1, 5, 2, 4):
             other = {} if number % 2 else {"headers": OTHER_KEY, "model": "gpt-test"}
             await agent(proxy, f"job-{number}", **other).run(number)
-            await api(proxy, "totals")  # This saves the account, so that the order is certain.
         yield proxy
 
 

@@ -180,7 +180,7 @@ async def test_every_panel_and_rule_has_data_and_is_right_across_replicas(tmp_pa
             )
 
         await store.stop()
-        for path in ("/", "/api/conversations"):
+        for path in ("/", "/api/conversations") * 3:  # One failure is not yet an outage.
             refused = await call("GET", replicas[0].admin_url + path)
             assert refused.status == 503 and b"The store is not answering" in refused.raw
         await prometheus.catch_up()
