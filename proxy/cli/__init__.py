@@ -149,7 +149,7 @@ def replay(
     with one_line_errors():
         job = Replay(configuration(path, flags), limits, model, cache_minutes)
         report = run_loop(job.run(files))
-    (print_json if as_json else print_text)(report)
     if html:
         write_html(report, html)
+    (print_json if as_json else print_text)(report)
     sys.exit(job.has_failed)

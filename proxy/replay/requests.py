@@ -1,8 +1,9 @@
 """Responses requests: bare, or under `body` or `request` beside a `timestamp` and a `response`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from proxy.history.fingerprint import meaning
 from proxy.replay.transcript import BadRecord, Call, Node, Transcript, begins_response, encoded, history_of
 from proxy.responses import wire
 from proxy.responses.items import FROM_MODEL, Kind, message
@@ -35,45 +36,51 @@ class RequestReader:
         self._tool_calls: set[bytes] = set()
 
     def take(self, record: Json) -> None:
-        request, transcript = _request_in(record), self.transcript
+        request = _request_in(record)
         route = as_text(record.get("path") or record.get("url")).partition("?")[0].rstrip("/")
         if not request or route.endswith(("/compact", "/input_tokens", "/embeddings")):
             raise BadRecord("not a request for a response")
         reply = Reply()
         reply.take_document(encoded(_unwrapped(record.get("response"))))
         fields = encoded({name: request[name] for name in _KEPT_FIELDS if name in request})
-        items = request["input"]
-        newest = self._extend(
-            self._start_of(request), [message("user", items)] if isinstance(items, str) else items
+        given = request["input"]
+        sent = self._extend(
+            self._start_of(request), [message("user", given)] if isinstance(given, str) else given
         )
-        answered = self._extend(newest, reply.output)
+        answered = self._extend(sent, reply.output)
         if reply.id:
             self._responses[reply.id] = answered
         if request.get("generate") is False or reply.error:
             return
-        transcript.advance(next((record[name] for name in _TIME_FIELDS if name in record), None))
-        history = history_of(newest)
+        self.transcript.advance(next((record[name] for name in _TIME_FIELDS if name in record), None))
+        call = Call(
+            self.transcript.time, as_text(request.get("model")), self._fields.setdefault(fields, fields), sent
+        )
+        call.output, call.usage = (
+            history_of(answered)[-len(reply.output) :] if reply.output else [],
+            reply.usage,
+        )
+        self._add(call, as_text(request.get("prompt_cache_key")))
+
+    def _add(self, call: Call, cache_key: str) -> None:
+        """Also gives earlier calls their output, which shows only in the history of the next."""
+        history = history_of(call.input)
         opening = next((node.raw for node in history if node.kind is not Kind.CONTEXT), b"")
-        key = (as_text(request.get("prompt_cache_key")), opening)
+        key = (cache_key, meaning(wire.load_object(opening)))
         conversation = self._conversations.setdefault(key, _Conversation(len(self._conversations)))
-
-        def call(sent: Node | None) -> Call:
-            model, shared = as_text(request.get("model")), self._fields.setdefault(fields, fields)
-            return transcript.add(
-                Call(transcript.time, model, shared, sent, conversation=conversation.number)
-            )
-
-        news = [node for node in history if node.kind in FROM_MODEL and node.raw not in conversation.seen]
+        call.conversation = conversation.number
+        unseen = [node for node in history if node.kind in FROM_MODEL and node.raw not in conversation.seen]
         if conversation.last:
-            conversation.last.output = conversation.last.output or news
-        elif self._tool_calls.isdisjoint(node.raw for node in news):
+            conversation.last.output = conversation.last.output or unseen
+        elif self._tool_calls.isdisjoint(node.raw for node in unseen):
             # A history that no earlier request led up to stands for the calls that made it.
-            for node in news:
-                (call(node.parent) if begins_response(node) else transcript.calls[-1]).output.append(node)
-        last = conversation.last = call(newest)
-        last.output, last.usage = history_of(answered)[len(history) :], reply.usage
-        conversation.seen.update(node.raw for node in news + last.output)
-        self._tool_calls.update(node.raw for node in news if node.kind is Kind.CALL)
+            for node in unseen:
+                if begins_response(node):
+                    self.transcript.add(replace(call, input=node.parent, output=[], usage=None))
+                self.transcript.calls[-1].output.append(node)
+        conversation.last = self.transcript.add(call)
+        conversation.seen.update(node.raw for node in unseen + call.output)
+        self._tool_calls.update(node.raw for node in unseen if node.kind is Kind.CALL)
 
     def _start_of(self, request: Json) -> Node | None:
         previous = as_text(request.get("previous_response_id"))
