@@ -29,6 +29,8 @@ class Link(Struct, frozen=True, kw_only=True):
     output: bytes = b""
     checkpoint_id: str = ""  # the one that the provider's copy of the chain was sent under
     is_upstream: bool = True  # False if the proxy wrote the response
+    # Fetched from the provider. Another replica may hold our own record of it, so no link builds on this.
+    is_adopted: bool = False
     shown_previous_id: str = ""  # what the client sent, if the provider's chain starts anew here
     unbooked: bytes = b""  # for a background response whose output is still to come: where to book it
 
@@ -58,6 +60,11 @@ class Chains:
         self._cache: TTLCache[str, Link] = TTLCache(
             max_bytes, _CACHED_SECONDS, getsizeof=lambda link: min(max_bytes, link.memory)
         )
+
+    @property
+    def may_lack_links(self) -> bool:
+        """Whether a link that cannot be found may be one that an outage has kept from us."""
+        return self._vault.backend.shared and self._vault.has_failed_lately
 
     def cached(self, tenant: str, response_id: str) -> Link | None:
         return self._cache.get(_key(tenant, response_id))

@@ -73,7 +73,7 @@ class Checkpoints:
         stored = vault.open(sealed_mark, key, Mark)
         if stored and (not mark or prints.rfind(stored.fingerprint) > prints.rfind(mark.fingerprint)):
             mark = stored
-        return _found(usable, leases, prints, mark)
+        return _found(usable, leases, prints, mark or self._unsaved_marks.get(scope))
 
     async def save(self, scope: Scope, checkpoint: Checkpoint, *, active: bool) -> Checkpoint:
         name = f"{ACTIVE}{checkpoint.generation}" if active else _prepared_slot(checkpoint)

@@ -26,7 +26,7 @@ from proxy.store.redis_link import Command, RedisLink
 
 _PREFIX = "cpx:"
 _ACCOUNT_PARTS = ("totals", "points", "events", "owns")
-_ADD = scripts.ADD % ", ".join(f"'{sort}'" for sort in SORTS[1:])
+_ADD = scripts.ADD % ", ".join(f"'{sort}'" for sort in ("_time", *SORTS[1:]))
 _ACCOUNTS_AT_ONCE = 16  # which leaves most connections to requests
 _KEYS_AT_ONCE = 500
 
@@ -114,8 +114,8 @@ class RedisBackend:
         for start in range(0, len(changes), _ACCOUNTS_AT_ONCE):
             some = changes[start : start + _ACCOUNTS_AT_ONCE]
             totals = await asyncio.gather(*(self._add(change, writer, batch) for change in some))
-            for change, row in zip(some, totals, strict=True):
-                scores = zip(SORTS, (time.time(), *row), strict=True)
+            for change, (seen, *counters) in zip(some, totals, strict=True):
+                scores = zip(SORTS, (float(seen or 0) or time.time(), *counters), strict=True)
                 listings += [("ZADD", _index(sort), score or 0, change.id) for sort, score in scores]
         await self._link.commands(listings)
 

@@ -40,7 +40,8 @@ PRAGMA user_version = {FORMAT};
 """
 _NEVER = 1e18
 _COUNTER = "coalesce(CASE WHEN json_valid(counters) THEN json_extract(counters, '$.{}') END, 0)"
-_ORDERS = {sort: _COUNTER.format(sort) for sort in SORTS} | {"last_seen": "used"}
+_LAST_SEEN = "coalesce(nullif(summary_time, 0), used)"
+_ORDERS = {sort: _COUNTER.format(sort) for sort in SORTS} | {"last_seen": _LAST_SEEN}
 _AGES = """SELECT used FROM slots WHERE expires IS NULL
     UNION ALL SELECT used FROM records WHERE expires IS NULL
     UNION ALL SELECT used FROM accounts"""

@@ -1,6 +1,7 @@
 """The backend behind encryption, a time-out and a write queue. No fault of the store escapes."""
 
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ log = logging.getLogger("proxy")
 PATIENT_SECONDS = 10.0  # for work that no request waits on
 _CONNECT_SECONDS = 2.0
 _COMPLAINT_SECONDS = 60
+_RECOVERY_SECONDS = 30  # for every replica to reconnect and write what it has queued
 _FAILURES_BEFORE_DOWN = 3
 _MAX_QUEUED_BYTES = 128 << 20
 _RECORDS_PER_WRITE = 256
@@ -36,10 +38,15 @@ class Vault:
         self.on_answer: Callable[[str, float], None] = lambda operation, seconds: None
         self._seconds = seconds if backend.shared else PATIENT_SECONDS
         self._failures = 0
+        self._failed_at = -math.inf
         self._complaints: set[str] = set()  # those logged lately
         self._complaints_until = 0.0
         self._queue: dict[str, Record] = {}
         self._queued_bytes = 0
+
+    @property
+    def has_failed_lately(self) -> bool:
+        return not self.is_up or time.monotonic() < self._failed_at + _RECOVERY_SECONDS
 
     async def connect(self) -> bool:
         """Connect, or see that the store is still the one that we know. Returns whether it answered.
@@ -56,6 +63,7 @@ class Vault:
             raise
         except Exception as error:
             self.is_up = self.is_up and not self.backend.shared
+            self._failed_at = time.monotonic()
             self.complain(f"cannot connect: {_explain(error)}")
             return False
         if self._complaints and not self.is_up:
@@ -88,6 +96,7 @@ class Vault:
         except Exception as error:
             self.complain(f"{operation.__name__}: {_explain(error)}")
             self._failures += 1
+            self._failed_at = time.monotonic()
             # A local file that cannot be written can still be read.
             self.is_up = self.is_up and (not self.backend.shared or self._failures < _FAILURES_BEFORE_DOWN)
             raise Unavailable from error

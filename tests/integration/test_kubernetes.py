@@ -85,7 +85,7 @@ def test_every_selector_and_port_name_finds_what_it_means(objects):
 
     def selected(labels, kinds):
         metadata = {
-            key: (found["spec"]["template"] if "template" in found["spec"] else found)["metadata"]
+            key: found["spec"].get("template", found)["metadata"]
             for key, found in objects.items()
             if key[0] in kinds
         }

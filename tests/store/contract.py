@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 
 import pytest
 
@@ -235,9 +236,9 @@ class RecordContract:
         assert await backend.series("id", "points") == [b"point"] * 3
 
     async def test_a_late_flush_does_not_replace_a_newer_summary(self, site):
-        for time, model in [(20.0, "newer"), (10.0, "older")]:
+        for moment, model in [(20.0, "newer"), (10.0, "older")]:
             store = await site.replica()
-            store.accounts.note("id", summary(time, model=model), {"requests": 1})
+            store.accounts.note("id", summary(moment, model=model), {"requests": 1})
             await store.flush()
         assert (await store.accounts.labelled("label")).summary.model == "newer"
         assert [point.time for point in await store.accounts.points("id")] == [10, 20]
@@ -255,12 +256,12 @@ class RecordContract:
         backend = (await site.replica()).vault.backend
         for number, name in enumerate("cabd", 1):
             counters = dict.fromkeys(SORTS[1:], {"a": 100, "b": 9, "c": 9, "d": 0}[name])
-            await backend.add([AccountChange(name, counters, b"s", 1, {})], "w", number)
+            await backend.add([AccountChange(name, counters, b"s", time.time() - 60 * number, {})], "w", number)
 
         async def names(*query):
             return "".join(account.id for account in await backend.accounts(*query))
 
-        assert await names("last_seen", True, 0, 9) == "dbac"
+        assert await names("last_seen", True, 0, 9) == "cabd"
         for sort in SORTS[1:]:
             assert (await names(sort, True, 0, 9), await names(sort, False, 0, 9)) == ("acbd", "dbca")
             assert (await names(sort, True, 1, 2), await names(sort, True, 4, 2)) == ("cb", "")

@@ -6,6 +6,7 @@ import json
 import shutil
 import sqlite3
 from pathlib import Path
+from time import time as now
 
 from blake3 import blake3
 from redis.asyncio import Redis, RedisCluster
@@ -153,8 +154,8 @@ def checkpoint(covered, name="one", of=None, generation=0, base_id="", replaceme
     )
 
 
-def summary(time=1.0, label="label", model="m"):
-    return Summary(label=label, model=model, team="team", cohort="on", latest=Point(time, 1, 1, 0, 10, 0))
+def summary(time=None, label="label", model="m"):
+    return Summary(label=label, model=model, team="team", cohort="on", latest=Point(time or now(), 1, 1, 0, 10, 0))
 
 
 async def active_ids(store, count, of=None):
