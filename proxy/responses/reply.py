@@ -89,7 +89,7 @@ class Reply:
     withheld: list[str] = field(default_factory=list)  # a reason for each reasoning item dropped
     has_begun: bool = False  # something other than opening events and errors has arrived
     retry_after: float = 0
-    output_bytes: int = 0
+    output_bytes: int = field(default=0, compare=False)
 
     @property
     def is_final(self) -> bool:
