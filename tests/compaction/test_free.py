@@ -36,7 +36,9 @@ async def test_an_explicit_request_resets_at_once(start):
 
 @pytest.mark.parametrize("scope", ["total", "body_after_prefix"])
 async def test_one_reminder_in_each_window_precedes_the_reset_and_keeps_its_place(provider, start, scope):
-    rig = await start(strategy="reset", limit=4000, limit_scope=scope, reset_reminder="Take notes.")
+    rig = await start(
+        strategy="reset", limit=4000, prepare_at=0.85, limit_scope=scope, reset_reminder="Take notes."
+    )
     agent = rig.agent(tokens=150)
     for window in (1, 2):
         calls = await until_reset(provider, agent)

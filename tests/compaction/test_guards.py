@@ -98,6 +98,13 @@ async def test_a_conversation_that_makes_progress_is_never_rationed(start, ephem
     assert await rig.compactions(strategy="summary") >= 8 and not await rig.skipped("unstable_history")
 
 
+async def test_past_the_spend_cap_compaction_is_free_and_the_agent_goes_on(provider, start):
+    rig = await start(limit=4000, spend_cap_tokens=1000)
+    await rig.agent().run(20)
+    assert len(provider.side_calls) == 1 and not provider.rejections
+    assert await rig.skipped("spend_cap") and await rig.compactions(strategy="mask")
+
+
 async def test_a_compaction_that_would_free_too_little_is_not_made(provider, start):
     rig = await start(limit=4000)
     assert (await rig.send([*worked_history(1), assistant("Done."), user(words(4000))])).action == "none"

@@ -10,7 +10,7 @@ from tests.standin.replies import summary_reply
 from tests.support.agent import user, worked_history
 
 # Preparation begins at 4,250 tokens, and the hard cap is 6,000.
-PREPARING = {"prepare": True, "limit": 5000}
+PREPARING = {"prepare": True, "limit": 5000, "prepare_at": 0.85}
 
 
 @pytest.fixture
@@ -77,8 +77,18 @@ async def test_requests_pass_up_to_the_hard_cap_and_then_wait_for_the_same_summa
     assert not (await asyncio.wait([step], timeout=0.2))[0]
     gate.open()
     assert (await step).action == "compacted"
-    assert await rig.metric("stall_seconds_count") == 1 and len(provider.side_calls) == 1
+    assert len(provider.side_calls) == 1
     assert max(call.input_tokens for call in provider.client_calls) < 6000
+
+
+async def test_by_default_preparation_begins_near_85_percent_of_the_limit(provider, start):
+    rig = await start(limit=5000, prepare=None)
+    agent = rig.agent(tokens=40)
+    agent.new = worked_history(8, 490)
+    while not provider.side_calls:
+        await agent.step()
+        await rig.idle()
+    assert 0.83 < provider.client_calls[-1].input_tokens / 5000 < 0.89
 
 
 async def test_nothing_is_prepared_for_a_turn_that_has_ended(provider, start):

@@ -1,5 +1,6 @@
 """No dead conversation: overflow, items that are too large, and the last resort."""
 
+import aiohttp
 import pytest
 
 from tests.compaction.rig import assistant, developer, dumped, image, labels
@@ -75,6 +76,14 @@ async def test_retries_after_overflow_are_bounded_and_end_in_the_providers_error
     result = await rig.post(worked_history(12))
     assert (result.status, result.json) == (400, OPENAI_ERROR)
     assert 2 <= len(provider.client_calls) <= 4
+
+
+async def test_opening_events_are_held_back_only_briefly(provider, start):
+    provider.faults = [Fault("stall", after=2, seconds=600)]
+    rig = await start(hold_seconds=0.05)
+    body = {"model": "test-model", "input": worked_history(12), "stream": True}
+    async with aiohttp.request("POST", f"{rig.url}/responses", json=body) as reply:
+        assert b"response.created" in await reply.content.readuntil(b"\n\n")
 
 
 async def test_nothing_is_retried_once_output_has_reached_the_client(provider, start):

@@ -42,7 +42,8 @@ async def test_a_real_conversation_fits_and_breaks_the_cache_only_to_compact(tmp
     summary = assistant_message("CONTEXT CHECKPOINT SUMMARY" + words(2000))
     standin = Provider(window=WINDOW, trigger=True, check_ciphertext=False, side_reply=lambda _: [summary])
     flags = "--context-window", WINDOW, "--strategy", strategy
-    async with standin as provider, ProxyProcess(provider.url, tmp_path, *flags) as proxy:
+    patient = "store_seconds = 30"  # A busy machine must not pass for a store that is down.
+    async with standin as provider, ProxyProcess(provider.url, tmp_path, *flags, config=patient) as proxy:
         history = []
         for added, output in calls:
             history += added
