@@ -10,7 +10,7 @@ import click
 from proxy import logs
 from proxy.cli.options import config_option, configuration, one_line_errors, proxy_options
 from proxy.compaction.policy import Strategy
-from proxy.config import DEFAULT_UPSTREAM
+from proxy.config import DEFAULT_UPSTREAM, DEFAULT_URL, PREFIX
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -50,6 +50,7 @@ def serve(path: str | None, **flags: Any) -> None:
 @click.argument("command", nargs=-1, required=True)
 def run(path: str | None, log_file: Any, command: tuple[str, ...], **flags: Any) -> None:
     """Run COMMAND against a proxy of its own: compaction-proxy run -- codex"""
+    from proxy.cli.commands import usual_upstream
     from proxy.cli.run import run_command
     from proxy.cli.runtime import run_loop
 
@@ -57,6 +58,10 @@ def run(path: str | None, log_file: Any, command: tuple[str, ...], **flags: Any)
     own = {"host": "127.0.0.1", "port": 0, "admin_host": "127.0.0.1", "drain_seconds": 0, "grace_seconds": 0}
     with one_line_errors():
         config = configuration(path, flags | own)
+        is_chosen = flags["upstream"] or os.environ.get(f"{PREFIX}UPSTREAM")
+        if not is_chosen and config.upstreams[DEFAULT_UPSTREAM].url == DEFAULT_URL:
+            own["upstream"] = usual_upstream(list(command), os.environ) or None
+            config = configuration(path, flags | own)
         logs.configure(config.settings.log_format, config.settings.log_level, log_file)
         sys.exit(run_loop(run_command(config, list(command))))
 

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import os
 import signal
+import subprocess
 import sys
-from pathlib import Path
 
+from proxy.cli.commands import pointed_at
 from proxy.cli.runtime import running
 from proxy.config import PREFIX, Config
 
@@ -20,32 +21,21 @@ async def run_command(config: Config, command: list[str]) -> int:
         # Listening before the command exists, so that no signal falls between the two.
         signals: asyncio.Queue[int] = asyncio.Queue()
         for number in _PASSED_ON:
-            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
         try:
-            process = await asyncio.create_subprocess_exec(
-                *_pointed_at(command, proxy.url), env=_environment(proxy.url)
+            # The loop's own way to start a process resets every signal, even one that is to be ignored.
+            process = subprocess.Popen(
+                pointed_at(command, proxy.url), env=_environment(proxy.url), close_fds=False
             )
         except OSError as error:
             print(f"Cannot run {command[0]!r}: {error.strerror}.", file=sys.stderr)
             return 127 if isinstance(error, FileNotFoundError) else 126
         passing = asyncio.create_task(_pass_on(signals, process))
-        status = await process.wait()
+        status = await asyncio.to_thread(process.wait)
         passing.cancel()
     print(_account(proxy.service.books.totals), file=sys.stderr)
     return status if status >= 0 else 128 - status
-
-
-def _pointed_at(command: list[str], url: str) -> list[str]:
-    """Codex does not read the variable."""
-    launchers = ("npx", "bunx", "pnpx")
-    for at, word in enumerate(command[: 3 if Path(command[0]).name in launchers else 1]):
-        if Path(word).name.partition("@")[0] in ("codex", "codex.js"):
-            # Beside the user's own `-c` options, on whichever side of the subcommand they are.
-            rest = command[: command.index("--")] if "--" in command else command
-            own = [i for i, other in enumerate(rest) if i > at and other.startswith(("-c", "--config"))]
-            place = own[-1] if own else at + 1
-            return [*command[:place], "-c", f'openai_base_url="{url}"', *command[place:]]
-    return command
 
 
 def _environment(url: str) -> dict[str, str]:
@@ -56,7 +46,7 @@ def _environment(url: str) -> dict[str, str]:
     return environment | {"OPENAI_BASE_URL": url, "NO_PROXY": exempt, "no_proxy": exempt}
 
 
-async def _pass_on(signals: asyncio.Queue[int], process: asyncio.subprocess.Process) -> None:
+async def _pass_on(signals: asyncio.Queue[int], process: subprocess.Popen[bytes]) -> None:
     while number := await signals.get():
         # A terminal has already signalled its whole foreground group, and twice may mean "quit now".
         if number not in _FROM_THE_KEYBOARD or not _is_in_foreground():

@@ -88,7 +88,8 @@ async def running(config: Config) -> AsyncIterator[Running]:
             admin_runner, settings.admin_host, settings.admin_port, "--admin-port"
         )
 
-        threading.Thread(target=_warm_up, daemon=True).start()
+        # Not a daemon: one that is inside the tokenizer when Python exits aborts the process.
+        threading.Thread(target=_warm_up).start()
         stack.callback(asyncio.create_task(_keep_up(service)).cancel)
         stack.push_async_callback(_drain, service, runner)
         yield proxy

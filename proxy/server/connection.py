@@ -35,6 +35,8 @@ class Connection:
         self.client, self.upstream = client, upstream
         self.links = connection_links(service.admission.max_body_bytes)
         self.steering = Steering()
+        self.other_frames = 0  # how many the client has sent that were no request
+        self.unseen_inputs = 0  # how many of those gave a response input that is in no request
         self._counted_bytes = 0
 
     def new_visit(self) -> Visit:
@@ -46,6 +48,10 @@ class Connection:
 
     async def to_upstream(self, data: bytes) -> None:
         await self.upstream.send_frame(data, WSMsgType.TEXT)
+
+    async def send_other(self, data: bytes) -> None:
+        self.other_frames += 1
+        await self.to_upstream(data)
 
     async def to_client(self, data: bytes) -> None:
         await self.client.send_frame(data, WSMsgType.TEXT)

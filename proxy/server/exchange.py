@@ -84,6 +84,7 @@ class Exchange:
             faults.survived("observing", error)
 
     async def recover(self, reply: Reply) -> Step | None:
+        self._reconsider(reply)
         if self._plan and not reply.error:
             reply.error = self._engine.windows.hidden_overflow(self._turn, self._turn.model, reply)
         if not self._plan or not (reply.error or self._asked) or len(self._refusals) >= _MAX_RETRIES:
@@ -102,7 +103,8 @@ class Exchange:
             self._service.books.side_call(self._turn, self._turn.model, reply.usage)
         return step
 
-    async def finish(self, reply: Reply) -> None:
+    async def finish(self, reply: Reply, *, saw_all_input: bool = True) -> None:
+        self._reconsider(reply)
         self._visit.replied(reply)
         if not (plan := self._plan):
             return
@@ -110,11 +112,12 @@ class Exchange:
             if reply.status < 300 and not reply.error:
                 self._provider.trust()
                 if self._asked:
-                    self._asked.confirm_by_reply(reply)
+                    self._asked.confirm_by_reply(reply, plan.limits.limit)
             elif reply.error and not any(reply is refusal for refusal in self._refusals):
                 await self._cause_of(plan, reply.error)  # Too late for this request, but not for the next.
             overflowed = any(refusal.error and refusal.error.overflow for refusal in self._refusals)
             sent = Sent(plan, self._visit.route, self._continues_chain, self._is_ours_to_compact, overflowed)
+            self._resolved.is_whole &= saw_all_input
             await settle(self._service, self._recorder(), sent, reply)
         except Exception as error:
             faults.survived("observing", error)
@@ -143,6 +146,16 @@ class Exchange:
         if asked := self._asked:
             return asked.is_inline and asked.supported is False
         return self._may_compact and not (self._turn.history.asks_for_compaction or self._steering)
+
+    def _reconsider(self, reply: Reply) -> None:
+        """A stop for length means a full window only if no cap on output explains it."""
+        if self._plan and reply.state == "incomplete" and reply.error and reply.error.overflow:
+            cap = self._resolved.output_cap
+            read, written = (
+                (reply.usage.input, reply.usage.output) if reply.usage else (self._plan.tokens, cap)
+            )
+            if written >= min(cap // 2 or _SMALLEST_WINDOW, _SMALLEST_WINDOW) or read < _SMALLEST_WINDOW:
+                reply.error = None
 
     async def _resolve(self) -> None:
         service, visit = self._service, self._visit
@@ -182,24 +195,41 @@ class Exchange:
         plan = self._plan = await engine.match(turn)
         room = plan.limits.limit - (resolved.parent.tokens if resolved.parent else 0)
         is_full = overflowed or (plan.tokens >= room and (await engine.count(turn, plan)).tokens >= room)
-        step, self._continues_chain = splicing.as_sent(resolved), True
-        if self._may_compact and (asked.supported is False if asked else is_full):
-            is_fetchable = resolved.previous_id and not (asked and asked.is_ours)
-            if is_fetchable and await adopt_chain(self._provider, turn, resolved.previous_id):
-                await self._resolve()
-                if self._resolved.is_whole:
-                    return await self._decide()
-            if not asked and not resolved.sent.get("context_management"):
-                asked = self._asked = await Negotiation.open(
-                    engine.support, turn, "context_management", is_ours=True
-                )
-            if asked and asked.is_ours and asked.supported is not False:
-                step = splicing.asking_to_compact(resolved, plan.limits.limit)
-            else:
-                cause = "provider_owns_history" if resolved.conversation_id else "unknown_chain"
-                self._service.books.skipped(turn, cause)
+        is_due = self._may_compact and (asked.supported is False if asked else is_full)
+        # With the store down, a chain that another replica served is of unknown size, and may be full.
+        is_lost = self._may_compact and not resolved.parent and not self._service.store.vault.is_up
+        is_fetchable = resolved.previous_id and not (asked and asked.is_ours)
+        if (
+            (is_due or is_lost)
+            and is_fetchable
+            and await adopt_chain(self._provider, turn, resolved.previous_id)
+        ):
+            await self._resolve()
+            if self._resolved.is_whole:
+                return await self._decide()
+        self._continues_chain = True
+        step = await self._asking_the_provider(plan, overflowed) if is_due else splicing.as_sent(resolved)
         step.hold = self._hold(plan)
         return step
+
+    async def _asking_the_provider(self, plan: Plan, overflowed: bool) -> Forward:
+        turn, resolved, asked = self._turn, self._resolved, self._asked
+        # A refusal costs a connection its history, so there we do not try our luck.
+        is_fragile = resolved.previous_id in (self._local or ())
+        if is_fragile and overflowed:
+            message = (
+                "This chain has outgrown the window. Send its whole history, which the proxy can compact."
+            )
+            raise Refusal(400, "previous_response_not_found", message, "previous_response_id")
+        if not asked and not is_fragile and not resolved.sent.get("context_management"):
+            support = self._engine.support
+            asked = self._asked = await Negotiation.open(support, turn, "context_management", is_ours=True)
+        if asked and asked.is_ours and asked.supported is not False:
+            return splicing.asking_to_compact(resolved, plan.limits.limit)
+        self._service.books.skipped(
+            turn, "provider_owns_history" if resolved.conversation_id else "unknown_chain"
+        )
+        return splicing.as_sent(resolved)
 
     async def _planned(self, demand: Cause | None) -> Plan:
         plan = await self._engine.plan(self._turn, demand)
@@ -209,16 +239,18 @@ class Exchange:
     def _forward(self, plan: Plan) -> Forward:
         resolved, parent, asked = self._resolved, self._resolved.parent, self._asked
         self._plan = plan
+        # The routes beside `/responses` take no `user`, without which a checkpoint may not match.
+        is_blind = self._visit.route != "responses" and not plan.checkpoint
         # The provider's copy of a chain serves until the checkpoint changes or a failed turn evicts it.
         self._continues_chain = bool(
             parent
             and parent.is_upstream
             and not (resolved.was_opened or self._refusals)
-            and (parent.checkpoint_id == plan.position.checkpoint_id or self._override == "off")
+            and (parent.checkpoint_id == plan.position.checkpoint_id or self._override == "off" or is_blind)
         )
         step = Forward() if self._continues_chain else splicing.spliced(resolved, plan)
         if asked and asked.supported is False:
-            is_news = plan.checkpoint and (plan.compacted or not resolved.previous_id)
+            is_news = plan.checkpoint and (plan.compacted or not resolved.keeps_history)
             item = self._own_output(asked.feature, plan)[0] if is_news else None
             step = splicing.managed_by_us(step, resolved, item)
         step.hold = self._hold(plan)

@@ -40,6 +40,8 @@ async def _history(provider: CallersProvider, response_id: str) -> list[Json]:
         response = await provider.get(route)
         if response.get("status") not in ("completed", "incomplete") or len(items) > _MAX_ITEMS:
             return []
+        if response.get("store") is False:  # a background response, which is kept for a few minutes
+            return []
         known = {as_text(item.get("id")) for item in items} - {""}
         output = [as_object(item) for item in as_list(response.get("output"))]
         # Some providers list a response's own input, and some the whole chain's.

@@ -20,7 +20,7 @@ from proxy.server.exchange import Exchange
 from proxy.server.relay import Relay
 from proxy.server.resolve import read_request, with_items_opened
 from proxy.server.service import Service
-from proxy.server.steps import Answer, Forward
+from proxy.server.steps import Answer, Forward, Observer
 from proxy.server.stored import StoredResponse
 from proxy.server.tap import Tap
 from proxy.server.visit import Visit
@@ -94,7 +94,9 @@ async def _pass_on(
         visit.route = "stored"
         observer = StoredResponse(service, caller, visit, unquote(stored[1]), request.method == "DELETE")
         header_rules.offer_readable_encodings(caller.headers)
-        step = await observer.begin()
+        if isinstance(first := await observer.begin(), Answer):
+            return _answer(first, visit, observer)
+        step = first
     headers = caller.headers
     body: AsyncIterable[bytes] | bytes | None = None
     if request.method == "POST" and _TAKES_ITEMS.fullmatch(path):
@@ -113,8 +115,8 @@ async def _pass_on(
         return await relay.release(request, observer, service)
 
 
-def _answer(answer: Answer, visit: Visit, exchange: Exchange) -> web.Response:
-    headers = exchange.reply_headers(200)
+def _answer(answer: Answer, visit: Visit, observer: Observer) -> web.Response:
+    headers = observer.reply_headers(200)
     if answer.is_stream:
         events = b"".join(map(sse.encode_event, events_of(answer.response)))
         return web.Response(body=events, headers=headers, content_type="text/event-stream")

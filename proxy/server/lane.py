@@ -43,15 +43,19 @@ class Lane:
         self._settings = b""  # of the last request, which a successor inherits
         self._response_ids: list[str] = []
         self._last_id = self._abandoned_id = ""
-        self._has_spoken = False  # the client has sent other frames since the request in flight
+        self._other_frames = 0  # the connection's count when the request in flight was sent
+        self._unseen_inputs = 0  # its count when the last response ended
         self.visit: Visit | None = None
         self.is_in_flight = False
-        self.is_echoed = False  # the provider has named this lane in an event
         self.task = asyncio.create_task(self._work())
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.visit or self._waiting or self.inbox.frames)
+        return bool(self.visit or self.inbox.frames)
+
+    @property
+    def is_answered(self) -> bool:
+        return bool(self.inbox.frames or (self.visit and self.visit.answered_at))
 
     def enqueue(self, request: Request) -> None:
         """Raises Refusal."""
@@ -67,8 +71,7 @@ class Lane:
             self._connection.ticket.take(len(data))
             self._waiting.append(data)
         else:
-            self._has_spoken = True
-            await self._connection.to_upstream(data)
+            await self._connection.send_other(data)
 
     async def _work(self) -> None:
         try:
@@ -83,7 +86,10 @@ class Lane:
     async def _next(self) -> None:
         await self._send_other_frames()
         steering, request, until = self._connection.steering, next(iter(self._waiting), None), None
-        if isinstance(request, Request) and not self.inbox.frames:
+        # A proxy that is stopping begins nothing new. The client sends it again on its next connection.
+        if isinstance(request, Request) and not (
+            self.inbox.frames or self._connection.service.stopping.is_set()
+        ):
             if request.previous_id == self._last_id or not steering.expects_successor(self._last_id):
                 self._waiting.popleft()
                 await self._respond(request)
@@ -100,8 +106,7 @@ class Lane:
         while self._waiting and isinstance(data := self._waiting[0], bytes):
             self._waiting.popleft()
             self._connection.ticket.adjust(-len(data))
-            self._has_spoken = True
-            await self._connection.to_upstream(data)
+            await self._connection.send_other(data)
 
     @contextlib.asynccontextmanager
     async def _exchange(self) -> AsyncIterator[tuple[Exchange, Visit]]:
@@ -112,6 +117,8 @@ class Lane:
         except Refusal as refusal:
             visit.refused(refusal)
             await connection.refuse(self._name, refusal)
+            if refusal.status == 504:  # A late answer would be taken for the next request's.
+                await connection.client.close(code=WSCloseCode.BAD_GATEWAY)
         finally:
             visit.close()
             self.visit, self.is_in_flight = None, False
@@ -131,11 +138,15 @@ class Lane:
             step: Step = await connection.patiently(self._name, exchange.begin(request.sent, queued))
             while isinstance(step, Forward):
                 visit.forwarding()
-                self.is_in_flight, self._has_spoken = True, False
+                self.is_in_flight, self._other_frames = True, connection.other_frames
                 await connection.to_upstream(body.data if step.body is None else step.body)
                 await self._send_other_frames()
                 reply = Reply()
-                held = await connection.patiently(self._name, self._hold(reply, visit, step.hold))
+                holding = self._hold(reply, visit, step.hold)
+                # Otherwise the wait is the provider's, and the client's own time-out should see it.
+                held = await (
+                    connection.patiently(self._name, holding) if step.hold == WHOLE_REPLY else holding
+                )
                 again = (
                     await connection.patiently(self._name, exchange.recover(reply))
                     if reply.is_final
@@ -160,7 +171,7 @@ class Lane:
             connection.service, connection.caller, read_body(self._settings).edited(changes)
         )
         async with self._exchange() as (exchange, _):
-            self.is_in_flight, self._has_spoken, reply = True, False, Reply()
+            self.is_in_flight, self._other_frames, reply = True, connection.other_frames, Reply()
             await exchange.adopt(sent)
             reply.take_event(event, data)
             await self._release(exchange, reply, [data], None)
@@ -168,35 +179,48 @@ class Lane:
 
     async def _hold(self, reply: Reply, visit: Visit, seconds: float) -> list[bytes]:
         """Gather events until output begins, the reply ends or time is up."""
-        held, room, until, clock = [], MAX_HELD_BYTES, None, asyncio.get_running_loop().time
+        held: list[bytes] = []
+        room, clock = MAX_HELD_BYTES, asyncio.get_running_loop().time
+        until = clock() + self._connection.service.settings.silence_seconds
         while room > 0 and not reply.is_final and (seconds == WHOLE_REPLY or not reply.has_begun):
             if data := await self._take(reply, until):
                 visit.answering()
                 held.append(data)
-                room -= len(data)
-                until = until or (None if seconds == WHOLE_REPLY else clock() + seconds)
-            if (until and until <= clock()) or (self.inbox.is_closed and not self.inbox.frames):
+                room, until = room - len(data), min(until, clock() + seconds)
+            if until <= clock() and not held:
+                raise Refusal(504, "upstream_timeout", "The upstream did not answer in time.")
+            if until <= clock() or (self.inbox.is_closed and not self.inbox.frames):
                 break
         return held
 
     async def _release(
         self, exchange: Exchange, reply: Reply, due: list[bytes], amendment: Amendment | None
     ) -> None:
+        connection, has_ended = self._connection, False
+        try:
+            while not has_ended:
+                if has_ended := self._has_ended(reply):
+                    await self._finish(exchange, reply)
+                for data in due:
+                    amended = amendment.applied_to(data) if amendment else None
+                    for frame in map(wire.dumps, amended) if amended else (data,):
+                        await connection.to_client(frame)
+                due = [data] if not has_ended and (data := await self._take(reply, None)) else []
+        finally:
+            if not has_ended:  # A response that was cut off is billed too.
+                connection.service.tasks.start(exchange.finish(reply))
+
+    def _has_ended(self, reply: Reply) -> bool:
+        """Once the client has sent other frames, an error may be about one of those."""
+        if reply.state or not reply.error or reply.error.overflow:
+            return reply.is_final
+        return self._connection.other_frames == self._other_frames or bool(self._waiting)
+
+    async def _finish(self, exchange: Exchange, reply: Reply) -> None:
         connection = self._connection
-        while True:
-            # Once the client has sent other frames, an error may be about one of those.
-            is_in_doubt = self._has_spoken and reply.id and not reply.state and not self._waiting
-            if has_ended := reply.is_final and not is_in_doubt:
-                await exchange.finish(reply)
-                self._last_id = reply.id or self._last_id
-                self._response_ids += [reply.id] if reply.id in connection.links else []
-            for data in due:
-                amended = amendment.applied_to(data) if amendment else None
-                for frame in map(wire.dumps, amended) if amended else (data,):
-                    await connection.to_client(frame)
-            if has_ended:
-                return
-            due = [data] if (data := await self._take(reply, None)) else []
+        await exchange.finish(reply, saw_all_input=self._unseen_inputs == connection.unseen_inputs)
+        self._last_id, self._unseen_inputs = reply.id or self._last_id, connection.unseen_inputs
+        self._response_ids += [reply.id] if reply.id in connection.links else []
 
     async def _take(self, reply: Reply, until: float | None) -> bytes:
         """The next frame, if it belongs to this reply. One that does not is passed on."""

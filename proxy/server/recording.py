@@ -7,6 +7,7 @@ import msgspec
 from proxy.compaction.measure import Position
 from proxy.compaction.ports import Turn
 from proxy.responses import wire
+from proxy.responses.items import type_of
 from proxy.responses.wire import Json
 from proxy.server.resolve import LocalLinks, Resolved
 from proxy.store.chains import Chains, Link, ancestors_through
@@ -66,12 +67,16 @@ class Recorder:
         resolved, history = self.resolved, self.turn.history
         body, leading = history.body, history.outline.leading
         link = msgspec.structs.replace(link, has_content=True)
-        if resolved.previous_id and not resolved.was_opened:
+        # A trigger may only come last, so it is no part of a history that goes on.
+        end = len(history) - (
+            history.asks_for_compaction and type_of(history.value(len(history) - 1)) != "message"
+        )
+        if resolved.previous_id and not resolved.was_opened and end == len(history):
             ancestors = ancestors_through(resolved.previous_id, resolved.parent)
             return msgspec.structs.replace(link, ancestors=ancestors, input=resolved.delta)
         # A client that resends its history is recorded by what it added, too.
         last = position.last if position else None
-        if position and last and last.recorded_as and position.marked == last.count:
+        if position and last and last.recorded_as and position.marked == last.count < end:
             parent = self.chains.cached(self.turn.scope.tenant, last.recorded_as)
             is_same_context = last.context_digest == history.context_digest()
             return msgspec.structs.replace(
@@ -79,8 +84,8 @@ class Recorder:
                 ancestors=ancestors_through(last.recorded_as, parent),
                 extends_input=True,
                 leading=None if is_same_context else bytes(body.run(0, leading)),
-                input=bytes(body.run(position.marked)),
+                input=bytes(body.run(position.marked, end)),
             )
         return msgspec.structs.replace(
-            link, leading=bytes(body.run(0, leading)), input=bytes(body.run(leading))
+            link, leading=bytes(body.run(0, leading)), input=bytes(body.run(leading, end))
         )

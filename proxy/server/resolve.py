@@ -14,7 +14,7 @@ from proxy.responses import wire
 from proxy.responses.body import Body, read_body
 from proxy.responses.items import SEALED_MARKER, Kind, message
 from proxy.server.caller import Caller, as_label, cohort_of
-from proxy.server.sealed import Opened, open_items
+from proxy.server.sealed import Opened, open_items, without_references
 from proxy.server.service import Service
 from proxy.store.chains import Link
 
@@ -28,12 +28,14 @@ _MAX_MODEL_CHARACTERS = 256
 class Resolved:
     sent: Body
     history: History
+    output_cap: int
     is_whole: bool = True  # otherwise the provider holds what came before, and `history` is the rest
     previous_id: str = ""
     conversation_id: str = ""
     parent: Link | None = None  # of the previous response, or of the conversation
     delta: bytes = b""  # what a chained request adds
     was_opened: bool = False  # it held compaction items of ours
+    keeps_history: bool = False  # the client does not rely on our items to remember
     label: str = ""  # inherited from the chain or an item
 
 
@@ -52,7 +54,12 @@ async def resolve(
 ) -> Resolved:
     """`steering` is input that the provider holds, and will put before this request's. Raises Refusal."""
     body, chains = sent.body, service.store.chains
-    resolved = Resolved(body, sent, previous_id=body.text("previous_response_id"))
+    resolved = Resolved(
+        body,
+        sent,
+        wire.as_count(body.get("max_output_tokens")),
+        previous_id=body.text("previous_response_id"),
+    )
     if conversation := body.get("conversation"):
         resolved.conversation_id = wire.as_text(wire.as_object(conversation).get("id") or conversation)
         resolved.parent = await chains.get(caller.tenant, resolved.conversation_id)
@@ -60,6 +67,7 @@ async def resolve(
     elif resolved.previous_id:
         chain = await chains.resolve(caller.tenant, resolved.previous_id, local)
         resolved.parent, resolved.label = (chain.head, chain.head.label) if chain else (None, "")
+        resolved.keeps_history = True
         resolved.is_whole = bool(chain and chain.runs is not None)
         if chain and chain.runs is not None:
             resolved.delta = wire.join([steering, items_of(body.raw("input"))])
@@ -68,6 +76,9 @@ async def resolve(
     elif not body.has_item_array and (items := items_of(body.raw("input"))):
         resolved.history = await _read(service, caller, body, [items])
 
+    if runs := without_references(resolved.history):
+        resolved.history = await _read(service, caller, resolved.history.body, runs)
+        resolved.was_opened = resolved.keeps_history = True
     history = resolved.history
     if Kind.SEALED in history.outline.kinds:
         opened = await _opened(service, history)

@@ -12,12 +12,14 @@ import msgspec
 from proxy.history.outline import History
 from proxy.responses.amend import new_id
 from proxy.responses.errors import Refusal
-from proxy.responses.items import SEALED_MARKER, Kind
-from proxy.responses.wire import Bytes, Json, as_text
+from proxy.responses.items import SEALED_MARKER, Kind, type_of
+from proxy.responses.wire import Bytes, Json, as_text, load_object
 from proxy.store.cipher import Cipher
 
 FORMAT = 1
 _PREFIX = f"{SEALED_MARKER}{FORMAT}."
+ID_PREFIX = "cmp_proxy"
+_LONGEST_REFERENCE = 1000
 _NAME = "compaction item"
 
 
@@ -36,7 +38,7 @@ class Opened:
 
 def seal_item(cipher: Cipher, content: Sealed) -> Json:
     text = base64.urlsafe_b64encode(cipher.seal(msgspec.msgpack.encode(content), _NAME)).decode()
-    return {"type": "compaction", "id": new_id("cmp"), "encrypted_content": _PREFIX + text}
+    return {"type": "compaction", "id": new_id(ID_PREFIX), "encrypted_content": _PREFIX + text}
 
 
 def open_item(cipher: Cipher, item: Json) -> Sealed:
@@ -53,6 +55,20 @@ def open_item(cipher: Cipher, item: Json) -> Sealed:
     except (ValueError, msgspec.DecodeError) as error:
         message = f"The encrypted content of a compaction item could not be verified: {error}."
         raise Refusal(400, "invalid_encrypted_content", message, "input") from None
+
+
+def without_references(history: History) -> list[Bytes] | None:
+    """A client that sends our item back as a reference still has the history, so the checkpoint serves."""
+    if history.outline.last_opaque < 0 or ID_PREFIX.encode() not in history.body.data:
+        return None
+    items = [history.body.item(index) for index in range(len(history))]
+    kept: list[Bytes] = [raw for raw in items if not _is_reference_to_ours(raw)]
+    return kept if len(kept) < len(items) else None
+
+
+def _is_reference_to_ours(raw: Bytes) -> bool:
+    item = load_object(raw) if len(raw) < _LONGEST_REFERENCE else {}
+    return type_of(item) == "item_reference" and as_text(item.get("id")).startswith(ID_PREFIX)
 
 
 def open_items(cipher: Cipher, history: History, max_bytes: int) -> Opened:

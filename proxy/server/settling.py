@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import msgspec
 
-from proxy.accounting.bill import entry_of
+from proxy.accounting.bill import Entry, entry_of
 from proxy.compaction.engine import Plan
 from proxy.compaction.learning import learn
-from proxy.responses.reply import Reply
+from proxy.responses.reply import Reply, Usage
 from proxy.server.recording import Recorder
 from proxy.server.service import Service
 from proxy.store.chains import Link
@@ -24,23 +24,35 @@ class Sent:
     had_overflowed: bool
 
 
+class Unbooked(msgspec.Struct, frozen=True):
+    """What a background response's link holds until its usage arrives."""
+
+    entry: Entry
+    conversation_id: str
+
+
 async def settle(service: Service, recorder: Recorder, sent: Sent, reply: Reply) -> None:
     turn, resolved, plan, books = recorder.turn, recorder.resolved, sent.plan, service.books
     if sent.route == "input_tokens":
         return
     entry = entry_of(turn, plan)
+    unseen = resolved.parent.tokens if resolved.parent and not turn.scope.family else 0
     is_running = bool(reply.id) and not reply.is_final and resolved.sent.get("background") is True
     if sent.route == "compact" or not (reply.was_accepted or is_running):
-        if reply.usage:
-            books.answered(entry, reply.usage, reply.withheld, turn.models)
+        # A model that began to answer is billed, even if the stream never said for how much.
+        if reply.usage or reply.has_begun:
+            usage = reply.usage or Usage(
+                unseen + (await service.engine.count(turn, plan)).tokens, estimated=True
+            )
+            books.answered(entry, usage, reply.withheld, turn.models)
         return
 
     recorded_as = reply.id if recorder.may_store_content else ""
     usage = await learn(
         service.engine, turn, plan, reply, recorded_as=recorded_as, may_prepare=sent.may_prepare
     )
-    if usage.estimated and resolved.parent and not resolved.is_whole:
-        usage = msgspec.structs.replace(usage, input=usage.input + resolved.parent.tokens)
+    if usage.estimated:
+        usage = msgspec.structs.replace(usage, input=usage.input + unseen)
     # A warm-up that reports no usage was not billed.
     if not is_running and (reply.usage or resolved.sent.get("generate") is not False):
         books.answered(entry, usage, reply.withheld, turn.models)
@@ -54,6 +66,6 @@ async def settle(service: Service, recorder: Recorder, sent: Sent, reply: Reply)
         tokens=usage.input + usage.output,
         checkpoint_id=parent.checkpoint_id if parent else plan.position.checkpoint_id,
         shown_previous_id="" if sent.continues_chain else resolved.previous_id,
-        unbooked=msgspec.msgpack.encode(entry) if is_running else b"",
+        unbooked=msgspec.msgpack.encode(Unbooked(entry, resolved.conversation_id)) if is_running else b"",
     )
     await recorder.record(link, plan.position, reply.output)

@@ -3,13 +3,13 @@
 import msgspec
 
 from proxy import faults
-from proxy.accounting.bill import Entry
 from proxy.responses import wire
 from proxy.responses.amend import Amendment
 from proxy.responses.reply import Reply, Usage
 from proxy.server.caller import Caller
 from proxy.server.service import Service
-from proxy.server.steps import Forward
+from proxy.server.settling import Unbooked
+from proxy.server.steps import Answer, Forward, Step
 from proxy.server.visit import Visit
 from proxy.store.chains import Link
 from proxy.store.vault import Unavailable
@@ -23,9 +23,14 @@ class StoredResponse:
     ) -> None:
         self._service, self._visit, self._deleting = service, visit, deleting
         self._chains, self._tenant, self._id = service.store.chains, caller.tenant, response_id
+        self._is_tenant = not caller.is_claimed or caller.credential in service.accepted_credentials
 
-    async def begin(self) -> Forward:
+    async def begin(self) -> Step:
         link = await self._chains.get(self._tenant, self._id)
+        if self._deleting and link and not link.is_upstream and self._is_tenant:
+            await self._delete()
+            self._visit.outcome = "ok"
+            return Answer({"id": self._id, "object": "response.deleted", "deleted": True}, is_stream=False)
         shown = link.shown_previous_id if link and not self._deleting else ""
         return Forward(amendment=Amendment(shown) if shown else None)
 
@@ -38,19 +43,24 @@ class StoredResponse:
     async def finish(self, reply: Reply) -> None:
         self._visit.replied(reply)
         try:
-            if self._deleting and reply.status < 300:
-                await self._chains.delete(self._tenant, self._id)
+            if self._deleting and (reply.status < 300 or (reply.status == 404 and self._is_tenant)):
+                await self._delete()
             elif reply.was_accepted or reply.usage:
                 link = await self._chains.get(self._tenant, self._id)
                 if link and link.unbooked:
                     await self._book(link, reply)
-        except Unavailable:
-            pass  # already logged and counted
         except Exception as error:
             faults.survived("observing", error)
 
+    async def _delete(self) -> None:
+        try:
+            await self._chains.delete(self._tenant, self._id)
+        except Unavailable:  # An empty link is queued, and replaces the copy when the store is back.
+            await self._chains.record(self._tenant, f"{self._tenant}-", Link(id=self._id, label=""))
+
     async def _book(self, link: Link, reply: Reply) -> None:
-        service, entry = self._service, msgspec.msgpack.decode(link.unbooked, type=Entry)
+        unbooked = msgspec.msgpack.decode(link.unbooked, type=Unbooked)
+        service, entry = self._service, unbooked.entry
         usage = reply.usage or Usage(link.tokens, estimated=True)
         output = wire.join(map(wire.dumps, reply.output)) if link.has_content else b""
         done = msgspec.structs.replace(link, unbooked=b"", tokens=usage.input + usage.output, output=output)
@@ -61,3 +71,6 @@ class StoredResponse:
         ):
             service.books.answered(entry, usage, reply.withheld, service.config.models)
         await self._chains.record(self._tenant, entry.account, done)
+        if unbooked.conversation_id:
+            size = Link(id=unbooked.conversation_id, label=link.label, tokens=done.tokens)
+            await self._chains.record(self._tenant, entry.account, size)

@@ -9,7 +9,7 @@ from aiohttp.http_websocket import WSMessageTextBytes
 
 from proxy.responses import wire
 from proxy.responses.errors import Refusal
-from proxy.responses.reply import read_event
+from proxy.responses.reply import Event, read_event
 from proxy.server import headers as header_rules
 from proxy.server.admission import Ticket
 from proxy.server.caller import Caller
@@ -21,6 +21,7 @@ from proxy.server.service import Service
 from proxy.server.visit import Visit
 
 _MAX_LANES = 64
+_ABOUT_A_LANE = ("invalid_stream_id", "websocket_stream_limit_reached")
 _DATA = (WSMsgType.TEXT, WSMsgType.BINARY)
 _SETTLE_SECONDS = 5
 _QUIET_POLL_SECONDS = 0.05
@@ -110,13 +111,14 @@ class _Session:
                 kind, name, previous_id = map(sent.body.text, ("type", "stream_id", "previous_response_id"))
                 if kind == "response.steer":
                     connection.steering.submitted(sent.body)
+        connection.unseen_inputs += kind == "response.inject" or "content_part_buffer" in kind
         try:
             if sent is not None and kind == "response.create":
                 self._lane_named(name).enqueue(Request(sent, previous_id))
             elif name in self._lanes and kind != "response.steer":
                 await self._lanes[name].send_in_order(data)
             else:
-                await connection.to_upstream(data)
+                await connection.send_other(data)
         except Refusal as refusal:
             visit = connection.new_visit()
             visit.refused(refusal)
@@ -137,7 +139,7 @@ class _Session:
             while (frame := await connection.upstream.receive()).type in _DATA:
                 if frame.type is WSMsgType.TEXT and self._lanes:
                     event = read_event(frame.data)
-                    if lane := self._lane_of(wire.as_text(event.stream_id)):
+                    if lane := self._lane_of(event):
                         await lane.inbox.put((event, frame.data))
                         continue
                 await connection.client.send_frame(frame.data, frame.type)
@@ -151,16 +153,16 @@ class _Session:
             return _ending(frame)
         return WSCloseCode.ABNORMAL_CLOSURE, ""
 
-    def _lane_of(self, name: str) -> Lane | None:
-        lane = self._lanes.get(name)
-        if lane and name:
-            lane.is_echoed = True
-        elif not name and not (lane and lane.is_in_flight):
-            # The refusal of a lane names none, and some providers never do.
-            return next(
-                (other for other in self._lanes.values() if other.is_in_flight and not other.is_echoed), lane
-            )
-        return lane
+    def _lane_of(self, event: Event) -> Lane | None:
+        lane = self._lanes.get(name := wire.as_text(event.stream_id))
+        if name:
+            return lane
+        # The refusal of a lane names none, and some providers never do.
+        in_flight = [other for other in self._lanes.values() if other.is_in_flight]
+        if wire.as_object(event.error).get("code") in _ABOUT_A_LANE:
+            return next((other for other in in_flight if other is not lane and not other.is_answered), lane)
+        is_stray = event.type == "error" and self._connection.other_frames
+        return in_flight[0] if len(in_flight) == 1 and not lane and not is_stray else lane
 
     async def _stop(self) -> tuple[int, str]:
         await self._connection.service.stopping.wait()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from proxy.cli.commands import CHATGPT_URL, usual_upstream
 from tests.standin import Provider
 from tests.support.process import COMMAND, clean_environment
 
@@ -21,11 +22,26 @@ sys.exit(3)
 """
 
 
+def heed_signals():
+    """Whatever runs the tests may ignore some, and a child would inherit that."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 async def start(tmp_path, *command, upstream="http://127.0.0.1:9"):
     flags = ["--upstream", upstream, "--context-window", "8000", "--store", str(tmp_path / "store.db")]
     env = clean_environment(COMPACTION_PROXY_SECRET="5e" * 32, PYTHONPATH=str(Path(__file__).parents[2]))
     return await asyncio.create_subprocess_exec(
-        COMMAND, "run", *flags, "--", *command, stdout=PIPE, stderr=PIPE, env=env, start_new_session=True
+        COMMAND,
+        "run",
+        *flags,
+        "--",
+        *command,
+        stdout=PIPE,
+        stderr=PIPE,
+        env=env,
+        start_new_session=True,
+        preexec_fn=heed_signals,
     )
 
 
@@ -64,3 +80,39 @@ async def test_codex_gets_its_override_and_its_own_arguments_unchanged(tmp_path)
     flag, override, *rest = json.loads(stdout)
     assert (flag, rest) == ("-c", ["exec", "$(a b)"])
     assert override.startswith('openai_base_url="http://127.0.0.1:')
+
+
+async def test_the_commands_own_base_url_becomes_the_upstream(tmp_path):
+    async with Provider() as provider:
+        env = clean_environment(OPENAI_BASE_URL=provider.url, PYTHONPATH=str(Path(__file__).parents[2]))
+        # Were it ignored, the call would end at this closed port and not at the default upstream.
+        env |= {"HTTPS_PROXY": "http://127.0.0.1:9"}
+        flags = ["--context-window", "8000", "--store", str(tmp_path / "store.db")]
+        process = await asyncio.create_subprocess_exec(
+            COMMAND, "run", *flags, sys.executable, "-c", AGENT, env=env
+        )
+        assert (await process.wait(), len(provider.client_calls)) == (3, 18)
+
+
+@pytest.mark.parametrize(
+    ("files", "upstream"),
+    [
+        ({}, ""),
+        ({"auth.json": '{"OPENAI_API_KEY": "k"}'}, ""),
+        ({"auth.json": '{"OPENAI_API_KEY": null, "tokens": {"a": 1}}'}, CHATGPT_URL),
+        ({"config.toml": 'openai_base_url = "http://127.0.0.1:1/v1"'}, "http://127.0.0.1:1/v1"),
+    ],
+)
+def test_where_codex_would_have_gone(tmp_path, files, upstream):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert usual_upstream(["npx", "@openai/codex@latest"], {"CODEX_HOME": str(tmp_path)}) == upstream
+
+
+async def test_under_nohup_a_hang_up_ends_nothing(tmp_path):
+    flags = ["--upstream", "http://127.0.0.1:9", "--store", str(tmp_path / "store.db")]
+    command = ["nohup", COMMAND, "run", *flags, "sh", "-c", "kill -HUP $$ $PPID; exit 7"]
+    process = await asyncio.create_subprocess_exec(
+        *command, stdout=PIPE, stderr=PIPE, env=clean_environment()
+    )
+    assert await process.wait() == 7

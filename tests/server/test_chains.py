@@ -161,3 +161,21 @@ async def test_input_tokens_answers_for_what_would_be_sent(provider, proxy):
     counted = await post(proxy.url, "/responses/input_tokens", **agent.request())
     assert counted.json["input_tokens"] == (await agent.step()).json["usage"]["input_tokens"] < 8000
     assert (await conversations(proxy))[0]["requests"] == 18
+
+
+async def test_input_tokens_of_a_chain_whose_requests_name_a_user(provider, proxy):
+    agent = Agent(proxy.url, chained=True, user="someone")
+    await agent.run(17)
+    request = {name: value for name, value in agent.request().items() if name != "user"}
+    counted = await post(proxy.url, "/responses/input_tokens", **request)
+    assert counted.json["input_tokens"] == (await agent.step()).json["usage"]["input_tokens"]
+
+
+async def test_deleting_a_response_spares_a_chain_that_began_alike(provider, proxy):
+    provider.input_items = False
+    first, second = Agent(proxy.url, chained=True), Agent(proxy.url, chained=True)
+    await first.step()
+    await second.step()
+    await call("DELETE", f"{proxy.url}/responses/{first.previous_id}")
+    await second.run(18)
+    assert provider.rejections == []

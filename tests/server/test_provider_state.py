@@ -6,6 +6,7 @@ import aiohttp
 
 from tests.server.support import assert_clean, conversations, eventually
 from tests.standin import Fault
+from tests.standin.items import assistant_message
 from tests.support.agent import KEY, MODEL, Agent, call, post, user, words
 
 
@@ -76,3 +77,14 @@ async def test_a_chain_of_background_responses_is_compacted(provider, proxy):
         assert result.json["previous_response_id"] == agent.previous_id
         agent.take(result.json["id"], result.output)
     await assert_clean(provider, proxy, compactions=2)
+
+
+async def test_a_conversation_of_background_responses_reaches_the_limit(provider, proxy):
+    provider.window, provider.reply = 100_000, lambda call: [assistant_message(words(2000))]
+    conversation = (await call("POST", f"{proxy.url}/conversations", json={})).json["id"]
+    for _ in range(5):
+        await poll(
+            proxy,
+            (await post(proxy.url, conversation=conversation, input="More.", background=True)).json["id"],
+        )
+    assert await proxy.metric("compactions_skipped_total", cause="provider_owns_history") == 1

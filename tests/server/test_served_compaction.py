@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
+from aiohttp import web
 
-from tests.server.support import assert_clean, conversations
+from tests.server.support import assert_clean, conversations, plain_server
 from tests.standin import Fault
 from tests.support.agent import Agent, call, post, user, worked_history
 from tests.support.serving import local_proxy
@@ -167,3 +168,43 @@ async def test_an_item_of_format_1_opens(provider):
     async with local_proxy(provider.url, context_window=8000, secret=SECRET) as proxy:
         await post(proxy.url, input=[item, user("More.")])
     assert "Do the task." in last_prompt(provider) and SUMMARY in last_prompt(provider)
+
+
+async def test_one_clients_mistake_does_not_switch_the_route_off_for_others(provider, proxy):
+    provider.compact = True
+    for mistake in ({"store": False}, {"input": [{"type": "item_reference", "id": "msg_gone"}]}):
+        result = await post(proxy.url, "/responses/compact", **{"input": worked_history(8), **mistake})
+        assert result.status in (400, 404)
+    assert (await compact(proxy, worked_history(8)))[-1] == provider.client_calls[-1].output[-1]
+
+
+async def test_context_management_is_served_where_it_is_accepted_and_ignored(provider):
+    async def ignoring(request):
+        body = {name: value for name, value in (await request.json()).items() if name != "context_management"}
+        side = {name: value for name, value in request.headers.items() if name == "x-compaction-metadata"}
+        result = await post(provider.url, request.path, side, **body)
+        return web.Response(status=result.status, body=result.raw)
+
+    async with plain_server(ignoring) as url, local_proxy(url, context_window=8000) as proxy:
+        agent = Agent(proxy.url, context_management=[{"type": "compaction", "compact_threshold": 3000}])
+        assert any(result.output[0]["type"] == "compaction" for result in await agent.run(20))
+    assert max(call.input_tokens for call in provider.client_calls) < 4000
+
+
+async def test_a_reference_to_our_item_never_reaches_the_provider(provider, proxy):
+    agent = Agent(proxy.url, context_management=[{"type": "compaction", "compact_threshold": 4000}])
+    for _ in range(20):
+        await agent.step()
+        agent.history = [
+            {"type": "item_reference", "id": item["id"]} if item["type"] == "compaction" else item
+            for item in agent.history
+        ]
+    references = [item for item in agent.history if item["type"] == "item_reference"]
+    assert len(references) == await proxy.metric("compactions_total", status="completed")
+    await assert_clean(provider, proxy, compactions=2)
+
+
+async def test_a_response_that_we_wrote_can_be_deleted(provider, proxy):
+    response_id = (await post(proxy.url, input=[*worked_history(12), TRIGGER])).json["id"]
+    assert (await call("DELETE", f"{proxy.url}/responses/{response_id}")).json["deleted"]
+    assert (await post(proxy.url, previous_response_id=response_id, input="More.")).status == 400

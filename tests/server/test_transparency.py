@@ -183,6 +183,22 @@ async def test_a_cut_stream_reaches_the_client_as_cut(provider, proxy):
     with pytest.raises(aiohttp.ClientPayloadError):
         await post(proxy.url, input="hi", stream=True)
     await eventually(lambda: proxy.metric("requests_total", outcome="upstream_error"))
+    await eventually(lambda: proxy.metric("estimated_requests_total"))
+
+
+@pytest.mark.parametrize(("fields", "written"), [({"max_output_tokens": 16}, 16), ({}, 4096)])
+async def test_a_stop_at_an_output_cap_is_no_overflow(fields, written):
+    stopped = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}, "output": []}
+    stopped["usage"] = {"input_tokens": 4000, "output_tokens": written}
+
+    async def answer(request):
+        return web.json_response(stopped)
+
+    async with plain_server(answer) as url, local_proxy(url, context_window=100_000) as proxy:
+        for _ in range(2):
+            result = await post(proxy.url, input=worked_history(8), **fields)
+            assert (result.json, result.action) == (stopped, "none")
+        assert await proxy.metric("requests_total", outcome="ok") == 2
 
 
 async def test_an_error_keeps_its_status_headers_and_body(provider, proxy):

@@ -258,3 +258,70 @@ async def test_shutdown_lets_a_response_finish_and_then_closes(provider):
             reading = asyncio.create_task(rest())
         assert (await reading)[-1] == "response.completed"
         assert socket.close_code == 1012
+
+
+async def test_shutdown_ends_a_busy_client_between_two_responses(provider):
+    async def keep_asking():
+        while True:
+            await send(socket, input="hi")
+            if (frame := await socket.receive()).type is WSMsgType.CLOSE:
+                return frame.data
+            assert (await receive(socket))[-1]["type"] == "response.completed"
+
+    async with contextlib.AsyncExitStack() as outer:
+        async with local_proxy(provider.url, context_window=8000, grace_seconds=30) as proxy:
+            socket = await outer.enter_async_context(connect(proxy))
+            asking = asyncio.create_task(keep_asking())
+            await eventually(lambda: provider.client_calls)
+        assert await asking == 1012
+
+
+async def test_a_silent_provider_gets_no_keep_alive_in_its_name(provider):
+    provider.faults, settings = (
+        [Fault("stall", seconds=600)],
+        {"keepalive_seconds": 0.2, "silence_seconds": 1},
+    )
+    async with local_proxy(provider.url, context_window=8000, **settings) as proxy:
+        async with connect(proxy, {"originator": "codex_exec"}) as socket:
+            await send(socket, input="hi")
+            events = [frame.json() async for frame in socket]
+    assert events[-1]["status"] == 504 and len(events) < 4
+
+
+async def test_a_bad_frame_just_behind_a_request(provider, proxy):
+    provider.faults, agent = [Fault("stall", seconds=0.3)], Agent("", chained=True)
+    async with connect(proxy) as socket:
+        await send(socket, **agent.request())
+        await socket.send_json({"type": "future.frame"})
+        take(agent, await receive(socket, ["response.completed"]))
+        await run(socket, agent, 17)
+    assert await proxy.metric("compactions_total", status="completed") == 1
+
+
+async def test_the_refusal_of_a_lane_does_not_end_another_lanes_response(provider, proxy):
+    agent = Agent("", chained=True)
+    async with connect(proxy) as socket:
+        for number in range(32):
+            await send(socket, stream_id=str(number), input="hi")
+            await receive(socket)
+        provider.event_delay = 0.05
+        await send(socket, **agent.request())
+        await send(socket, stream_id="one too many", input="Another task.")
+        take(agent, await receive(socket, ["response.completed"]))
+        provider.event_delay = 0
+        await run(socket, agent, 17)
+    prompt = json.dumps(provider.client_calls[-1].input)
+    assert "Do the task." in prompt and "Another task." not in prompt and "SUMMARY" in prompt
+
+
+async def test_a_chain_with_input_that_we_did_not_see_is_never_cut(provider, proxy):
+    agent = Agent("", chained=True)
+    async with connect(proxy) as socket:
+        await socket.send_json({"type": "response.inject", "input": []})
+        await receive(socket)
+        await run(socket, agent, 16)
+        await send(socket, **agent.request())
+        assert (await receive(socket))[-1]["error"]["code"] == "previous_response_not_found"
+        agent.previous_id = None
+        await run(socket, agent, 1)
+    assert provider.client_calls[-1].input_tokens < 5000
