@@ -196,8 +196,8 @@ class Exchange:
         room = plan.limits.limit - (resolved.parent.tokens if resolved.parent else 0)
         is_full = overflowed or (plan.tokens >= room and (await engine.count(turn, plan)).tokens >= room)
         is_due = self._may_compact and (asked.supported is False if asked else is_full)
-        # With the store down, a chain that another replica served is of unknown size, and may be full.
-        is_lost = self._may_compact and not resolved.parent and not self._service.store.vault.is_up
+        # In an outage, a chain that another replica served is of unknown size, and may be full.
+        is_lost = self._may_compact and not resolved.parent and self._service.store.chains.may_lack_links
         is_fetchable = resolved.previous_id and not (asked and asked.is_ours)
         if (
             (is_due or is_lost)

@@ -28,7 +28,7 @@ async def adopt_chain(provider: CallersProvider, turn: Turn, response_id: str) -
     if not 0 < len(run) <= service.admission.max_body_bytes:
         service.unfetchable_chains[scope.conversation] = True
         return False
-    link = Link(id=response_id, label=turn.label, has_content=True, leading=b"", input=run)
+    link = Link(id=response_id, label=turn.label, has_content=True, leading=b"", input=run, is_adopted=True)
     await service.store.chains.record(scope.tenant, scope.conversation, link)
     return True
 
