@@ -79,6 +79,8 @@ class Chains:
         fetched: dict[str, Link] = {}
         leading, with_output, link, seen = None, True, head, set()
         while link.has_content and link.id not in seen and not (link.unbooked and with_output):
+            if link.is_adopted and not with_output:
+                break  # Its output is within its input, and would come twice.
             seen.add(link.id)
             runs += (link.output if with_output else b"", link.input)
             leading, with_output = link.leading if leading is None else leading, not link.extends_input

@@ -155,7 +155,9 @@ def checkpoint(covered, name="one", of=None, generation=0, base_id="", replaceme
 
 
 def summary(time=None, label="label", model="m"):
-    return Summary(label=label, model=model, team="team", cohort="on", latest=Point(time or now(), 1, 1, 0, 10, 0))
+    return Summary(
+        label=label, model=model, team="team", cohort="on", latest=Point(time or now(), 1, 1, 0, 10, 0)
+    )
 
 
 async def active_ids(store, count, of=None):
