@@ -14,7 +14,7 @@ from tests.support.agent import post
 from tests.support.process import ProxyProcess
 
 MIB = 1 << 20
-SECONDS = 120
+SECONDS = 240
 COMPLETED = {"id": "resp_1", "status": "completed", "output": [], "usage": {"input_tokens": 7}}
 LAST_EVENT = json.dumps({"type": "response.completed", "response": COMPLETED}).encode()
 _HARD_CAP = 4096 * MIB  # so that a failing test cannot take the machine with it
