@@ -3,10 +3,12 @@
 import itertools
 import json
 import random
+import secrets
 import time
 
 MODEL = "gpt-5.5"
-HEADERS = {"Authorization": "Bearer unused", "Content-Type": "application/json"}
+KEY = f"sk-{secrets.token_hex(32)}"  # LiteLLM starts only with a master key, and checks it.
+HEADERS = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
 _serial = itertools.count()
 _LINE = 'def return self import value result for in if not None error line test src/app.py "name": ( ) \n'
 _TEXT = " ".join(random.Random(1).choices(_LINE.split(" "), k=200_000))

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.bench.load import MODEL
+from tests.bench.load import KEY, MODEL
 from tests.bench.targets import ROOT
 from tests.support.process import free_port
 
@@ -44,7 +44,8 @@ async def litellm(bench):
         json.dumps({"model_list": [{"model_name": MODEL, "litellm_params": route}]})
     )
     flags = ["--config", config, "--host", "127.0.0.1", "--port", port := free_port()]
-    return await bench.start("LiteLLM", port, FOLDER / "litellm/bin/litellm", *flags, env=environment())
+    env = environment() | {"LITELLM_MASTER_KEY": KEY}
+    return await bench.start("LiteLLM", port, FOLDER / "litellm/bin/litellm", *flags, env=env)
 
 
 async def headroom(bench):
