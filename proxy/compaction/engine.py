@@ -220,7 +220,7 @@ class Engine:
     async def _whole_scene(self, turn: Turn, plan: Plan) -> Scene:
         """For a provider that refuses our ciphertext, and so will refuse the reasoning of that time too."""
         scene = await self._scene(turn, plan, None, None)
-        return replace(scene, past=await asyncio.to_thread(cuts.without_reasoning, scene.past))
+        return await asyncio.to_thread(lambda: replace(scene, past=cuts.without_reasoning(scene.past)))
 
     async def _scene(self, turn: Turn, plan: Plan, base: Checkpoint | None, measured: int | None) -> Scene:
         return await asyncio.to_thread(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from proxy.compaction.ports import Found, Turn
 from proxy.compaction.records import Checkpoint, Mark
 from proxy.history.outline import History
-from proxy.history.tokens import count_field, measure_item
+from proxy.history.tokens import count_field
 from proxy.responses.wire import as_text
 
 _BYTES_PER_TOKEN = 4
@@ -89,7 +89,7 @@ def count_request(history: History, position: Position, size_of: Callable[[str],
     unmeasured = has_unknown_reference = False
     for index in indexes:
         item = history.value(index)
-        size = measure_item(item)
+        size = history.size(index)
         known = size_of(as_text(item.get("id"))) if size.unmeasured else None
         tokens += size.tokens + (known or 0)
         visible += size.tokens - size.hidden if item.get("type") != "reasoning" else 0
@@ -106,7 +106,7 @@ def _context_growth(history: History, mark: Mark) -> int:
     grown = history.context_bytes() - mark.context_bytes
     if grown <= 0:
         return grown // _BYTES_PER_TOKEN
-    leading = sum(measure_item(history.value(index)).tokens for index in range(history.outline.leading))
+    leading = sum(history.size(index).tokens for index in range(history.outline.leading))
     return (count_context_fields(history) + leading) * grown // history.context_bytes()
 
 

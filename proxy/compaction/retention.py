@@ -48,12 +48,13 @@ def retain(scene: Scene, wishes: Wishes, budget: int) -> Kept:
     # An async call whose result comes after the cut must still be there to be answered.
     open_calls |= {i for i, item in enumerate(past) if item.kind is Kind.CALL and _answers(scene.fresh, item)}
     context, spare_context = _later_context(past)
-    state = set(cuts.select(past, (i for i in context if past[i].type in STATE_TYPES)))
+    select = cuts.Selector(past).select
+    state = set(select(i for i in context if past[i].type in STATE_TYPES))
 
     def cost(indexes: set[int]) -> int:
         return sum(past[i].tokens for i in indexes)
 
-    chosen = set(cuts.select(past, unseen_input | live_task | tail | open_calls | context))
+    chosen = set(select(unseen_input | live_task | tail | open_calls | context))
     budget -= cost(chosen)
     chosen |= (extra := _newest_within(past, spare_context, min(_MAX_LATER_CONTEXT_TOKENS, budget // 10)))
     budget -= cost(extra)
@@ -68,7 +69,7 @@ def retain(scene: Scene, wishes: Wishes, budget: int) -> Kept:
     tail |= extra
 
     messages = bounded_messages({i: past[i] for i in older}, min(message_budget, budget))
-    items = cuts.select(past, chosen | tail | messages.keys())
+    items = select(chosen | tail | messages.keys())
     return Kept(items | messages, state, tail, unseen_input)
 
 

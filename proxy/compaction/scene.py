@@ -1,7 +1,7 @@
 """A request laid open for compaction: what may be replaced, and what must follow unchanged."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from proxy.compaction import ledger as ledgers
 from proxy.compaction.measure import count_context_fields
@@ -28,6 +28,17 @@ class Scene:
     scale: float  # the provider's tokens for each of ours
     ledger: Ledger
     wrappers: tuple[str, ...] = WRAPPERS
+    answered: int = field(init=False)  # where the input that the model has not yet seen begins in `past`
+    unseen_step: int = field(init=False)  # where the step begins whose results it has not seen, or the end
+
+    def __post_init__(self) -> None:
+        """Reads all of `past`, so make a scene off the event loop."""
+        past = self.past
+        self.answered = _after_last_output(past)
+        results = [i for i in range(self.answered, len(past)) if past[i].kind is Kind.RESULT]
+        self.unseen_step = (
+            max(at for at in cuts.cut_points(past) if at <= results[0]) if results else len(past)
+        )
 
     @property
     def size(self) -> int:
@@ -38,17 +49,6 @@ class Scene:
         """The tokens that no compaction shortens: the fixed context, and later items that carry state."""
         state = (i for i in self.past + self.fresh if i.kind is Kind.CONTEXT and i.type in STATE_TYPES)
         return self.fixed + sum({meaning(item.value()): item.tokens for item in state}.values())
-
-    @property
-    def answered(self) -> int:
-        """Where the input that the model has not yet seen begins in `past`."""
-        return _after_last_output(self.past)
-
-    @property
-    def unseen_step(self) -> int:
-        """Where the step begins whose results the model has not yet seen, or the end of `past`."""
-        results = [i for i in range(self.answered, len(self.past)) if self.past[i].kind is Kind.RESULT]
-        return max(at for at in cuts.cut_points(self.past) if at <= results[0]) if results else len(self.past)
 
     @property
     def has_new_input(self) -> bool:
@@ -74,10 +74,12 @@ def read_scene(
 ) -> Scene:
     """Tokenizes, so call it off the event loop. The cut comes after `at_least` of the client's items."""
     start = history.count_at(base.fingerprint) if base else history.outline.leading
-    leading = [Item.read(history.body.item(i), wrappers) for i in range(history.outline.leading)]
+    leading = [
+        Item.read(history.body.item(i), wrappers, history.size(i)) for i in range(history.outline.leading)
+    ]
     items = [Item.read(raw, wrappers) for raw in wire.split(base.replacement)] if base else []
     inherited = len(items)
-    items += [Item.read(history.body.item(i), wrappers) for i in range(start, len(history))]
+    items += [Item.read(history.body.item(i), wrappers, history.size(i)) for i in range(start, len(history))]
     cuts.settle_kinds(items)
     fixed = count_context_fields(history) + total(leading)
     _size_the_unseen(items, size_of, (measured or 0) - fixed)

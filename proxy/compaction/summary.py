@@ -68,7 +68,8 @@ def _chunks(job: Job, prompt: Item, allowed: int) -> list[list[Item]]:
     spans = _spans(past, room)
     if len(spans) > _MAX_PASSES:
         spans = spans[:1] + spans[1 - _MAX_PASSES :]
-    return [shrink.squeezed(list(cuts.select(past, span).values()), room, _CLIPPABLE) for span in spans]
+    select = cuts.Selector(past).select
+    return [shrink.squeezed(list(select(span).values()), room, _CLIPPABLE) for span in spans]
 
 
 def _spans(items: list[Item], room: int) -> list[range]:

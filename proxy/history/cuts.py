@@ -3,6 +3,8 @@
 A *step* is a stretch that cannot be cut: a response's items, with the results of its calls.
 """
 
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable
 from itertools import accumulate, pairwise
 
@@ -100,41 +102,52 @@ def steps(items: list[Item]) -> list[range]:
     return [range(start, end) for start, end in pairwise(sorted({*cut_points(items), len(items)}))]
 
 
+class Selector:
+    """Reads the history once, so that each selection costs only what it holds."""
+
+    def __init__(self, items: list[Item]) -> None:
+        self._items = items
+        self._reasonings = [index for index, item in enumerate(items) if item.kind is Kind.REASONING]
+        self._needs = defaultdict(list, _needed_reasoning(items))
+        for first, later in partners(items):
+            self._needs[first].append(later)
+            self._needs[later].append(first)
+
+    def select(self, chosen: Iterable[int]) -> dict[int, Item]:
+        """The chosen items in order, with their partners, and without ids that lost their reasoning."""
+        kept: set[int] = set()
+        wanted = list(chosen)
+        while wanted:
+            if (index := wanted.pop()) not in kept:
+                kept.add(index)
+                wanted += self._needs.get(index, ())
+        return {index: self._among(kept, index) for index in sorted(kept)}
+
+    def _among(self, kept: set[int], index: int) -> Item:
+        item, earlier = self._items[index], bisect_right(self._reasonings, index)
+        lost_reasoning = earlier and self._reasonings[earlier - 1] not in kept
+        return without_id(item) if lost_reasoning and _is_output(item) else item
+
+
 def select(items: list[Item], chosen: Iterable[int]) -> dict[int, Item]:
-    """The chosen items in order, with their partners, and without ids that lost their reasoning."""
-    kept = set(chosen)
-    pairs = partners(items)
-    while True:
-        needed = {index for pair in pairs if not kept.isdisjoint(pair) for index in pair}
-        needed |= _needed_reasoning(items, kept)
-        if needed <= kept:
-            break
-        kept |= needed
-    selection = {}
-    lost_reasoning = False
-    for index, item in enumerate(items):
-        if item.kind is Kind.REASONING:
-            lost_reasoning = index not in kept
-        if index in kept:
-            selection[index] = without_id(item) if lost_reasoning and _is_output(item) else item
-    return selection
+    return Selector(items).select(chosen)
 
 
 def _is_output(item: Item) -> bool:
     return item.kind in FROM_MODEL or (bool(item.id) and item.type in _HOSTED_RESULTS)
 
 
-def _needed_reasoning(items: list[Item], kept: set[int]) -> set[int]:
-    """The reasoning before each kept output that cannot give up its id, with the follower that it needs."""
-    needed: set[int] = set()
+def _needed_reasoning(items: list[Item]) -> dict[int, list[int]]:
+    """For each output that cannot give up its id: the reasoning before it, and that one's follower."""
+    needed: dict[int, list[int]] = {}
     reasoning = None
     for index, item in enumerate(items):
         if item.kind is Kind.REASONING:
             reasoning = index
         elif not _is_output(item):
             reasoning = None
-        elif reasoning is not None and index in kept and item.id and item.type not in _ID_IS_OPTIONAL:
-            needed |= {reasoning, reasoning + 1}
+        elif reasoning is not None and item.id and item.type not in _ID_IS_OPTIONAL:
+            needed[index] = [reasoning, reasoning + 1]
     return needed
 
 

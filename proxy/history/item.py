@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from proxy.history.tokens import measure_item
+from proxy.history.tokens import Size, measure_item
 from proxy.responses import wire
 from proxy.responses.items import WRAPPERS, Kind, caller_key, classify, pair_key, type_of
 from proxy.responses.wire import Json, as_text
@@ -24,9 +24,9 @@ class Item:
     unmeasured: bool
 
     @classmethod
-    def read(cls, raw: wire.Bytes, wrappers: tuple[str, ...] = WRAPPERS) -> "Item":
+    def read(cls, raw: wire.Bytes, wrappers: tuple[str, ...] = WRAPPERS, size: Size | None = None) -> "Item":
         value = wire.as_object(wire.loads(raw))
-        size = measure_item(value)
+        size = size or measure_item(value)
         return cls(
             raw=raw,
             kind=classify(value, wrappers),

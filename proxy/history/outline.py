@@ -1,11 +1,12 @@
 """A request's history in outline: a few bytes an item, extended as the history grows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from blake3 import blake3
 
 from proxy.history import fingerprint
 from proxy.history.fingerprint import SIZE
+from proxy.history.tokens import Size, measure_item
 from proxy.responses import wire
 from proxy.responses.body import Body
 from proxy.responses.items import Kind, classify, is_media, type_of
@@ -58,6 +59,7 @@ def _is_opaque(item: Json) -> bool:
 class History:
     body: Body
     outline: Outline
+    _sizes: dict[int, Size] = field(default_factory=dict, init=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.outline.kinds)
@@ -89,6 +91,12 @@ class History:
 
     def value(self, index: int) -> Json:
         return wire.as_object(wire.loads(self.body.item(index)))
+
+    def size(self, index: int) -> Size:
+        """Tokenizes an item once, for both the count of a request and its compaction."""
+        if index not in self._sizes:
+            self._sizes[index] = measure_item(self.value(index))
+        return self._sizes[index]
 
     def context_bytes(self) -> int:
         fields = sum(len(self.body.raw(name)) for name in _CONTEXT_FIELDS)
