@@ -79,10 +79,12 @@ async def alone(bench, session, parts):
     """Each of these gets a new proxy, so that peak memory is its own."""
     await bench.direct()
     if "cold" in parts:
-        runs = {}
-        for size in (4, 40):
-            runs[size] = await measures.cold_history(session, await bench.proxy(), size * MB)
-            show(f"A cold history of {size} MB", runs[size])
+        tries, runs = {4: [], 40: []}, {}
+        for size in [*tries] * 3:
+            tries[size].append(await measures.cold_history(session, await bench.proxy(), size * MB))
+        for size, each in tries.items():
+            runs[size] = {name: median(figures[name] for figures in each) for name in each[0]}
+            show(f"A cold history of {size} MB, median of three", runs[size])
         judge("small requests' added p99, ms", runs[40]["p99 added"], at_most=50)
         judge("time, 40 MB / 4 MB", runs[40]["seconds"] / runs[4]["seconds"], at_most=12)
         judge("peak memory / body", runs[40]["memory"], at_most=4)
