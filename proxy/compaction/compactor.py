@@ -136,7 +136,7 @@ class Compactor:
             faults.survived("summarizer" if isinstance(error, Failed) else "planning", job.report.error)
             self._end(job, "failed")
             job.was_denied = (
-                isinstance(error, Failed) and error.error is not None and error.error.status == 401
+                isinstance(error, Failed) and error.error is not None and error.error.refused_credential
             )
             if not job.was_denied:  # Or a forged token could pause the tenant that it names.
                 self._breaker.failed(job.turn)

@@ -35,7 +35,9 @@ async def ask_model(job: Job, support: Support) -> Draft:
 
 def ends_every_try(failure: Failed) -> bool:
     """No other strategy or model would fare better with this request."""
-    return failure.error is not None and (failure.error.status == 401 or failure.error.refused_ciphertext)
+    return failure.error is not None and (
+        failure.error.refused_credential or failure.error.refused_ciphertext
+    )
 
 
 async def _by_best_strategy(job: Job, support: Support, model: str) -> Draft:

@@ -49,7 +49,7 @@ class ProviderError:
 
     @property
     def refused_credential(self) -> bool:
-        return self.status in (401, 403)
+        return self.status == 401  # A 403 may be about one model or route only.
 
     @property
     def is_passing(self) -> bool:

@@ -53,10 +53,6 @@ def data_of(event: bytes) -> bytes:
     return b"\n".join([line[5:].removeprefix(b" ") for line in lines if line.startswith(b"data:")])
 
 
-def every_data(block: bytes) -> list[bytes]:
-    return [data for event in block.split(b"\n\n") if (data := data_of(event))]
-
-
 def data_containing(block: bytes, markers: Iterable[bytes]) -> list[bytes]:
     """The data of events that hold a marker, in order. Other events are searched but never split."""
     spans = set()

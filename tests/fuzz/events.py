@@ -27,7 +27,8 @@ def check(data):
 
     reader = ReplyReader(200, 1 << 20)
     blocks = [*map(reader.feed, writer.chunks(stream)), reader.finish()]
-    found = [data for block in blocks if reader.is_stream for data in sse.every_data(block)]
+    events = [event for block in blocks if reader.is_stream for event in block.split(b"\n\n")]
+    found = [*filter(None, map(sse.data_of, events))]
     assert _significant(found) == _significant(expected), stream
 
     # The reader skips most events unparsed, which must come to the same as reading each.

@@ -68,7 +68,8 @@ def test_an_amendment_finds_a_key_that_is_spelt_with_an_escape():
 def test_an_events_name_cannot_add_lines(ending):
     event = {"type": f"a{ending}data: injected"}
     _, block = read(sse.encode_event(event))
-    assert [*map(json.loads, sse.every_data(block))] == [event]
+    assert block.count(b"\n\n") == 1
+    assert json.loads(sse.data_of(block)) == event
 
 
 @pytest.mark.parametrize(
