@@ -45,6 +45,7 @@ class Conversation:
 class Compaction:
     attempt: "Attempt"
     about: tuple  # equal for two compactions that do the same work
+    builds_on: set  # the handoffs that its first call held
     began: float = field(default_factory=time.monotonic)
     is_spoiled: bool = False
 

@@ -1,9 +1,10 @@
 """Samples and violations, in words."""
 
 from tests.standin.items import text_of
-from tests.stress.records import CONTENT
+from tests.stress.records import CONTENT, marks_in
 
 HEADING = "requests  seconds  memory MB  tasks  sockets  store MB"
+_ATTEMPTS_TOLD = 12  # A slow compaction can land this many requests after the one that began it.
 
 
 def row(sample):
@@ -18,7 +19,7 @@ def story(violation):
     lines = [str(violation)]
     if culprit := violation.attempt:
         attempts = list(culprit.conversation.attempts.values())[: culprit.number + 1]
-        lines += [line for attempt in attempts[-4:] for line in _told(attempt)]
+        lines += [line for attempt in attempts[-_ATTEMPTS_TOLD:] for line in _told(attempt)]
     return "\n".join(lines)
 
 
@@ -41,12 +42,15 @@ def _told(attempt):
     for compaction in attempt.conversation.compactions.values():
         if compaction.attempt is attempt:
             spoiled = ", spoiled" if compaction.is_spoiled else ""
-            yield f"    compaction at {compaction.began:.2f}s: {compaction.about[3]}{spoiled}"
+            built_on = f"on handoffs {compaction.builds_on}"
+            yield f"    compaction at {compaction.began:.2f}s: {compaction.about[3]}, {built_on}{spoiled}"
 
 
 def _outline(items):
     def name(item):
         opening = text_of(item)[:24].removeprefix(CONTENT).partition("x")[0].strip()[:8]
+        if handoffs := marks_in(item)[1]:
+            return f"handoff:{max(handoffs)}"
         kind = item.get("role") or item["type"].rpartition("_")[2]
         return f"{kind}:{opening}" if opening else kind
 

@@ -110,7 +110,8 @@ class Witness(Provider):
                 history = hash(msgspec.json.encode(attempt.history))
                 work = (attempt.key, history, call.body["model"], about["reason"], tuple(call.digests))
                 known = attempt.conversation.compactions
-                call.compaction = known.setdefault(about["id"], Compaction(attempt, work))
+                compaction = Compaction(attempt, work, marks_in(call.input)[1])
+                call.compaction = known.setdefault(about["id"], compaction)
             else:
                 attempt.calls.append(call)
         if attempt and call.side and (call.is_spoiled or call.overflow):
