@@ -154,23 +154,19 @@ class Engine:
     async def _act(self, turn: Turn, plan: Plan, cause: Cause) -> tuple[bool, bool]:
         """Take one step towards a checkpoint. Returns whether the client waited, and whether to stop."""
         position = plan.position
-        prepared = position.prepared
-        if (
-            prepared
-            and cause.is_about_size
-            and not cause.notice
-            and is_compatible(prepared.comp_hash, turn.comp_hash)
-        ):
+        running, leases = self.jobs.along(turn, position.covered), position.found.leases
+        preparing = (
+            running.ahead if running else leases and all(holder.startswith(AHEAD) for holder in leases)
+        )
+        prepared = _prepared_for(turn, position, cause)
+        # A compaction under way will replace it, which would cost the prompt cache a second time.
+        if prepared and (preparing or not (running or leases)):
             activation = self.jobs.tasks.start(self._activate(turn, prepared, position.checkpoint))
             if refusal := await asyncio.shield(activation):
                 raise refusal
             return False, False
 
         can_pass = cause.reason == triggers.CONTEXT_LIMIT and plan.tokens < plan.limits.hard_cap
-        running, leases = self.jobs.along(turn, position.covered), position.found.leases
-        preparing = (
-            running.ahead if running else leases and all(holder.startswith(AHEAD) for holder in leases)
-        )
         if preparing and can_pass:
             return False, True
         if not running and leases:
@@ -186,7 +182,7 @@ class Engine:
             raise outcome
         # A compaction of this very history has the last word. One of an earlier state does not.
         is_ours = not running.ahead and running.fingerprint == turn.history.fingerprint(len(turn.history))
-        return True, is_ours
+        return True, is_ours and not prepared
 
     async def _activate(self, turn: Turn, prepared: Checkpoint, base: Checkpoint | None) -> Refusal | None:
         try:
@@ -236,6 +232,11 @@ class Engine:
 
     def _size_of(self, turn: Turn, item_id: str) -> int | None:
         return self.output_sizes.get((turn.scope.tenant, item_id))
+
+
+def _prepared_for(turn: Turn, position: Position, cause: Cause) -> Checkpoint | None:
+    prepared = position.prepared if cause.is_about_size and not cause.notice else None
+    return prepared if prepared and is_compatible(prepared.comp_hash, turn.comp_hash) else None
 
 
 def _context_too_large(tokens: int, window: Window) -> Refusal:

@@ -7,7 +7,7 @@ import pytest
 from tests.compaction.rig import Gate, assistant, dumped, handoffs, labels
 from tests.standin import Fault, count_tokens
 from tests.standin.replies import summary_reply
-from tests.support.agent import user, worked_history
+from tests.support.agent import user, words, worked_history
 
 # Preparation begins at 4,250 tokens, and the hard cap is 6,000.
 PREPARING = {"prepare": True, "limit": 5000, "prepare_at": 0.85}
@@ -107,6 +107,34 @@ async def test_preparation_can_be_turned_off_and_then_the_limit_stalls(provider,
     assert not provider.side_calls
     await agent.run(2)
     assert await rig.metric("stall_seconds_count") == 1
+
+
+@pytest.mark.parametrize("fails", [False, True], ids=["it succeeds", "it fails"])
+async def test_a_prepared_checkpoint_is_not_used_while_a_later_one_is_being_made(
+    provider, start, gate, fails
+):
+    rig = await start(**PREPARING, retries=0)
+    agent = rig.agent()
+    gate.open()
+    await run_to(provider, agent, 4250)
+    await rig.until("prepared_checkpoints_total", 1, fate="made")
+    gate.close()
+    if fails:
+        provider.side_reply = gate = Gate(lambda call: [assistant("")])
+    agent.new[0]["output"] = words(1000)  # over the limit
+    abandoned = asyncio.create_task(agent.step({"x-compaction": "now"}))
+    await gate.holds(1)
+    abandoned.cancel()
+    await rig.until("requests_in_flight", 0)
+
+    retry = asyncio.create_task(agent.step())
+    assert not (await asyncio.wait([retry], timeout=0.2))[0]
+    gate.open()
+    assert (await retry).action == "compacted"
+    await rig.idle()
+    await agent.run(2)
+    assert await rig.metric("prepared_checkpoints_total", fate="used") == fails
+    assert provider.cache_breaks() == 1 and len(provider.side_calls) == 2
 
 
 async def test_a_prepared_checkpoint_that_no_request_uses_is_counted(provider, start):
