@@ -21,7 +21,7 @@ from proxy.responses.errors import ProviderError, Refusal
 from proxy.responses.reply import Reply, Usage
 from proxy.server import serving, splicing
 from proxy.server.caller import Caller
-from proxy.server.fetching import adopt_chain
+from proxy.server.fetching import fetch_chain
 from proxy.server.negotiation import Negotiation, feature_asked, threshold_asked
 from proxy.server.provider import CallersProvider
 from proxy.server.recording import Recorder
@@ -30,6 +30,7 @@ from proxy.server.service import Service
 from proxy.server.settling import Sent, settle
 from proxy.server.steps import WHOLE_REPLY, Answer, Forward, Step
 from proxy.server.visit import Visit
+from proxy.store.chains import Chain
 
 _MAX_RETRIES = 3
 _SMALLEST_WINDOW = 1024
@@ -157,9 +158,11 @@ class Exchange:
             if written >= min(cap // 2 or _SMALLEST_WINDOW, _SMALLEST_WINDOW) or read < _SMALLEST_WINDOW:
                 reply.error = None
 
-    async def _resolve(self) -> None:
+    async def _resolve(self, fetched: Chain | None = None) -> None:
         service, visit = self._service, self._visit
-        self._resolved = await resolve(service, self._caller, self._sent, self._local, self._steering)
+        self._resolved = await resolve(
+            service, self._caller, self._sent, self._local, self._steering, fetched
+        )
         turn = self._turn = turn_of(self._resolved, self._caller, service.config, self._provider)
         self._override = self._override if turn.policy.allow_override else ""
         visit.model, visit.team, visit.cohort = turn.model, turn.policy.team, turn.cohort
@@ -202,9 +205,9 @@ class Exchange:
         if (
             (is_due or is_lost)
             and is_fetchable
-            and await adopt_chain(self._provider, turn, resolved.previous_id)
+            and (fetched := await fetch_chain(self._provider, turn, resolved.previous_id))
         ):
-            await self._resolve()
+            await self._resolve(fetched)
             if self._resolved.is_whole:
                 return await self._decide()
         self._continues_chain = True

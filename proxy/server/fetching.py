@@ -7,7 +7,7 @@ from proxy.compaction.ports import Turn
 from proxy.responses import wire
 from proxy.responses.wire import Json, as_list, as_object, as_text
 from proxy.server.provider import CallersProvider
-from proxy.store.chains import Link
+from proxy.store.chains import Chain, Link
 
 _FETCH_SECONDS = 60
 _MAX_ITEMS = 20_000
@@ -15,11 +15,15 @@ _IMAGES = "include[]=message.input_image.image_url&include[]=computer_call_outpu
 _PAGE = f"order=asc&limit=100&{_IMAGES}"
 
 
-async def adopt_chain(provider: CallersProvider, turn: Turn, response_id: str) -> bool:
-    """Record the history behind a response as if we had seen it. A failure is not repeated for a while."""
+async def fetch_chain(provider: CallersProvider, turn: Turn, response_id: str) -> Chain | None:
+    """The history behind a response, for one request. A failure is not repeated for a while.
+
+    It is never kept under the response's id. Another replica may hold our own record of that, which
+    differs from the provider's once compacted, and the two would then never agree on a checkpoint.
+    """
     service, scope = provider.service, turn.scope
     if not turn.policy.record or scope.conversation in service.unfetchable_chains:
-        return False
+        return None
     try:
         items = await asyncio.wait_for(_history(provider, response_id), _FETCH_SECONDS)
     except TimeoutError:
@@ -27,10 +31,8 @@ async def adopt_chain(provider: CallersProvider, turn: Turn, response_id: str) -
     run = wire.join(map(wire.dumps, items))
     if not 0 < len(run) <= service.admission.max_body_bytes:
         service.unfetchable_chains[scope.conversation] = True
-        return False
-    link = Link(id=response_id, label=turn.label, has_content=True, leading=b"", input=run, is_adopted=True)
-    await service.store.chains.record(scope.tenant, scope.conversation, link)
-    return True
+        return None
+    return Chain(Link(id=response_id, label=turn.label), [run])
 
 
 async def _history(provider: CallersProvider, response_id: str) -> list[Json]:

@@ -71,8 +71,7 @@ class Recorder:
         end = len(history) - (
             history.asks_for_compaction and type_of(history.value(len(history) - 1)) != "message"
         )
-        is_adopted = resolved.parent and resolved.parent.is_adopted
-        if resolved.previous_id and not (resolved.was_opened or is_adopted) and end == len(history):
+        if resolved.previous_id and not (resolved.was_opened or resolved.was_fetched) and end == len(history):
             ancestors = ancestors_through(resolved.previous_id, resolved.parent)
             return msgspec.structs.replace(link, ancestors=ancestors, input=resolved.delta)
         # A client that resends its history is recorded by what it added, too.

@@ -16,7 +16,7 @@ from proxy.responses.items import SEALED_MARKER, Kind, message
 from proxy.server.caller import Caller, as_label, cohort_of
 from proxy.server.sealed import Opened, open_items, without_references
 from proxy.server.service import Service
-from proxy.store.chains import Link
+from proxy.store.chains import Chain, Link
 
 LocalLinks = LRUCache[str, Link]
 
@@ -35,6 +35,7 @@ class Resolved:
     parent: Link | None = None  # of the previous response, or of the conversation
     delta: bytes = b""  # what a chained request adds
     was_opened: bool = False  # it held compaction items of ours
+    was_fetched: bool = False  # its chain came from the provider and is not kept, so no link can build on it
     keeps_history: bool = False  # the client does not rely on our items to remember
     label: str = ""  # inherited from the chain or an item
 
@@ -50,7 +51,12 @@ async def read_request(service: Service, caller: Caller, data: bytes | None) -> 
 
 
 async def resolve(
-    service: Service, caller: Caller, sent: History, local: LocalLinks | None, steering: bytes = b""
+    service: Service,
+    caller: Caller,
+    sent: History,
+    local: LocalLinks | None,
+    steering: bytes = b"",
+    fetched: Chain | None = None,
 ) -> Resolved:
     """`steering` is input that the provider holds, and will put before this request's. Raises Refusal."""
     body, chains = sent.body, service.store.chains
@@ -65,9 +71,9 @@ async def resolve(
         resolved.parent = await chains.get(caller.tenant, resolved.conversation_id)
         resolved.is_whole = False
     elif resolved.previous_id:
-        chain = await chains.resolve(caller.tenant, resolved.previous_id, local)
+        chain = fetched or await chains.resolve(caller.tenant, resolved.previous_id, local)
         resolved.parent, resolved.label = (chain.head, chain.head.label) if chain else (None, "")
-        resolved.keeps_history = True
+        resolved.keeps_history, resolved.was_fetched = True, fetched is not None
         resolved.is_whole = bool(chain and chain.runs is not None)
         if chain and chain.runs is not None:
             resolved.delta = wire.join([steering, items_of(body.raw("input"))])

@@ -29,8 +29,6 @@ class Link(Struct, frozen=True, kw_only=True):
     output: bytes = b""
     checkpoint_id: str = ""  # the one that the provider's copy of the chain was sent under
     is_upstream: bool = True  # False if the proxy wrote the response
-    # Fetched from the provider. Another replica may hold our own record of it, so no link builds on this.
-    is_adopted: bool = False
     shown_previous_id: str = ""  # what the client sent, if the provider's chain starts anew here
     unbooked: bytes = b""  # for a background response whose output is still to come: where to book it
 
@@ -79,8 +77,6 @@ class Chains:
         fetched: dict[str, Link] = {}
         leading, with_output, link, seen = None, True, head, set()
         while link.has_content and link.id not in seen and not (link.unbooked and with_output):
-            if link.is_adopted and not with_output:
-                break  # Its output is within its input, and would come twice.
             seen.add(link.id)
             runs += (link.output if with_output else b"", link.input)
             leading, with_output = link.leading if leading is None else leading, not link.extends_input

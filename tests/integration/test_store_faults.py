@@ -96,6 +96,34 @@ async def test_replicas_serve_from_memory_through_an_outage_and_then_converge(tm
         assert (await fresh.accounts.get("id")).counters == {"requests": 2}
 
 
+async def test_a_chain_fetched_in_an_outage_does_not_set_replicas_apart(site):
+    async with (
+        Provider(window=8000) as provider,
+        replica(provider, site, store_seconds=1) as first,
+        replica(provider, site, store_seconds=1) as second,
+    ):
+        agent = Agent(first.url, chained=True)
+        # From here on, the provider's copy of the chain differs from ours.
+        while (await agent.step()).action != "compacted":
+            pass
+        await site.server.stop()
+        await agent.step()
+        await post(second.url, **agent.request())  # Its reply never reaches the agent.
+        assert any(call.path.endswith("/input_items") for call in provider.calls)
+        await agent.step()
+        await site.server.start()
+
+        async def is_all_written():
+            return sum(":link:" in str(name) for name in await site.names()) == len(agent.results) + 1
+
+        await eventually(is_all_written)
+        breaks, summaries = provider.cache_breaks(), len(provider.side_calls)
+        for proxy in [second, first] * 10:
+            agent.url = proxy.url
+            await agent.step()
+        assert 1 <= provider.cache_breaks() - breaks == len(provider.side_calls) - summaries <= 3
+
+
 async def test_a_replica_that_starts_during_an_outage_is_ready_and_catches_up(site):
     await site.server.stop()
     async with Provider() as provider, replica(provider, site) as proxy:

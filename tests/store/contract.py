@@ -195,17 +195,6 @@ class RecordContract:
         await store.chains.delete(TENANT, f"{scope().conversation}/2")
         assert (await (await site.replica()).chains.resolve(TENANT, head)).runs is None
 
-    async def test_a_link_never_repeats_the_output_of_a_parent_that_was_adopted_since(self, site):
-        store = await site.replica()
-        parent = Link(id="parent", label="", has_content=True, input=b"in,out", is_adopted=True)
-        child = Link(
-            id="child", label="", has_content=True, ancestors=("parent",), extends_input=True, input=b"out"
-        )
-        for link in (parent, child):
-            await store.chains.record(TENANT, scope().conversation, link)
-        assert (await store.chains.resolve(TENANT, "parent")).runs == [b"", b"in,out", b""]
-        assert (await store.chains.resolve(TENANT, "child")).runs is None
-
     async def test_a_response_that_the_proxy_wrote_is_stored_at_once(self, site):
         link = Link(id="ours {x} *\n" * 500, label="", has_content=True, input=b"1", is_upstream=False)
         maker, other = await site.replica(), await site.replica()
