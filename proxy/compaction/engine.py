@@ -192,9 +192,8 @@ class Engine:
         return None
 
     def _start(self, turn: Turn, plan: Plan, cause: Cause) -> Running:
-        fingerprint = turn.history.fingerprint(len(turn.history))
         work = partial(self._compact, turn, replace(plan), cause)
-        return self.jobs.start(turn, fingerprint, plan.position.checkpoint_id, cause.ahead, work)
+        return self.jobs.start(turn, plan.position, cause.ahead, work)
 
     async def _compact(self, turn: Turn, plan: Plan, cause: Cause) -> Checkpoint | None:
         base = plan.checkpoint

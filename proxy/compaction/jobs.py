@@ -20,6 +20,7 @@ AHEAD = "ahead:"  # how a lease's holder says that requests need not wait
 _POLL_SECONDS = 0.1
 
 Outcome = Checkpoint | Refusal | None
+Work = Callable[[], Awaitable[Outcome]]
 
 
 @dataclass(slots=True, frozen=True)
@@ -28,6 +29,7 @@ class Running:
     fingerprint: bytes
     ahead: bool
     task: asyncio.Task[Outcome]
+    announced: asyncio.Event  # the store has answered for the lease, so other replicas can see it
 
 
 class Contended(Refusal):
@@ -54,19 +56,18 @@ class Jobs:
         ours = (job for job in self._running if job.family == turn.scope.family)
         return next((job for job in ours if turn.history.count_at(job.fingerprint) >= max(1, covered)), None)
 
-    def start(
-        self,
-        turn: Turn,
-        fingerprint: bytes,
-        base_id: str,
-        ahead: bool,
-        work: Callable[[], Awaitable[Outcome]],
-    ) -> Running:
-        task = self.tasks.start(self._leased(turn, fingerprint, base_id, ahead, work))
-        running = Running(turn.scope.family, fingerprint, ahead, task)
+    def start(self, turn: Turn, seen: Position, ahead: bool, work: Work) -> Running:
+        fingerprint, announced = turn.history.fingerprint(len(turn.history)), asyncio.Event()
+        task = self.tasks.start(self._leased(turn, fingerprint, seen, ahead, work, announced))
+        running = Running(turn.scope.family, fingerprint, ahead, task, announced)
         self._running.append(running)
         task.add_done_callback(lambda _: self._running.remove(running))
+        task.add_done_callback(lambda _: announced.set())
         return running
+
+    async def until_announced(self, turn: Turn, covered: int) -> None:
+        if running := self.along(turn, covered):
+            await running.announced.wait()
 
     @staticmethod
     async def pause() -> None:
@@ -83,20 +84,26 @@ class Jobs:
         self,
         turn: Turn,
         fingerprint: bytes,
-        base_id: str,
+        seen: Position,
         ahead: bool,
-        work: Callable[[], Awaitable[Outcome]],
+        work: Work,
+        announced: asyncio.Event,
     ) -> Outcome:
         scope, holder = turn.scope, (AHEAD if ahead else "") + new_id()
         if not await self._store.lease(scope, fingerprint, holder, self._lease_seconds):
             return Contended()
+        announced.set()
         renewal = asyncio.create_task(self._renew(scope, fingerprint, holder))
         try:
             # Another replica may have begun or finished since this request looked.
             position = Position.of(turn, await self._store.find(scope, turn.history.outline.prints))
-            # Of two that began at once, the earlier goes on: holders end in a UUIDv7.
-            rivals = [other for other in position.found.leases if other[-36:] < holder[-36:]]
-            if position.checkpoint_id != base_id or rivals or (ahead and position.prepared):
+            # Any other lease is on a shorter history, whose holder cannot see ours. So we give way.
+            has_rival = any(other != holder for other in position.found.leases)
+            if (
+                has_rival
+                or position.checkpoint_id != seen.checkpoint_id
+                or (position.prepared and not seen.prepared)
+            ):
                 return Contended()
             outcome = await work()
         except Refusal as refusal:

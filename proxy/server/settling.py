@@ -69,3 +69,5 @@ async def settle(service: Service, recorder: Recorder, sent: Sent, reply: Reply)
         unbooked=msgspec.msgpack.encode(Unbooked(entry, resolved.conversation_id)) if is_running else b"",
     )
     await recorder.record(link, plan.position, reply.output)
+    # The client's next request may reach another replica, which must find a preparation begun here.
+    await service.engine.jobs.until_announced(turn, plan.position.covered)

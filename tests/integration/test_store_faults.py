@@ -15,6 +15,7 @@ from tests.store.served import FULL, replica
 from tests.store.sites import NEW_SECRET, SECRET, ValkeySite, active_ids, eventually, prints, scope, summary
 from tests.support.agent import Agent, call, post
 from tests.support.valkey import valkey
+from tests.support.wire import Wire
 
 
 @contextlib.asynccontextmanager
@@ -27,32 +28,6 @@ async def own_site(tmp_path, *options, **kind):
 async def site(tmp_path):
     async with own_site(tmp_path) as site:
         yield site
-
-
-class Wire:
-    """Stands between a replica and the server, to count and delay what the replica sends."""
-
-    def __init__(self, port):
-        self.sends, self.delay, self._port = 0, 0, port
-
-    async def __aenter__(self):
-        self._server = await asyncio.start_server(self._connect, "127.0.0.1")
-        self.url = f"redis://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
-        return self
-
-    async def __aexit__(self, *exception):
-        self._server.close()
-
-    async def _connect(self, reader, writer):
-        theirs = await asyncio.open_connection("127.0.0.1", self._port)
-        await asyncio.gather(self._copy(reader, theirs[1], True), self._copy(theirs[0], writer, False))
-
-    async def _copy(self, reader, writer, is_outward):
-        with contextlib.suppress(ConnectionError), contextlib.closing(writer):
-            while data := await reader.read(1 << 20):
-                self.sends += is_outward
-                await asyncio.sleep(self.delay if is_outward else 0)
-                writer.write(data)
 
 
 def has_settled(*stores):
