@@ -58,7 +58,7 @@ class Policy(Section, frozen=True):
     limit: Tokens = 200_000
     limit_scope: Literal["total", "body_after_prefix"] = "total"
     prepare: bool = True
-    prepare_at: Annotated[float, Meta(ge=0.5, le=1)] = 0.87
+    prepare_at: Annotated[float, Meta(ge=0.5, le=1)] = 0.85
     new_window_tool: str = ""
 
     user_message_tokens: Count = 20_000

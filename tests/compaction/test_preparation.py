@@ -88,7 +88,7 @@ async def test_by_default_preparation_begins_near_85_percent_of_the_limit(provid
     while not provider.side_calls:
         await agent.step()
         await rig.idle()
-    assert 0.83 < provider.client_calls[-1].input_tokens / 5000 < 0.89
+    assert 0.83 < provider.client_calls[-1].input_tokens / 5000 < 0.87
 
 
 async def test_nothing_is_prepared_for_a_turn_that_has_ended(provider, start):
