@@ -150,9 +150,9 @@ class Reply:
 
 
 def _read_usage(usage: Any) -> Usage | None:
-    if not isinstance(usage, dict) or not as_count(usage.get("input_tokens")):
+    if not isinstance(usage, dict) or not (total := as_count(usage.get("input_tokens"))):
         return None
-    total, details = usage["input_tokens"], as_object(usage.get("input_tokens_details"))
+    details = as_object(usage.get("input_tokens_details"))
     cached = min(total, as_count(details.get("cached_tokens")))
     return Usage(
         input=total,

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -89,6 +90,10 @@ def as_text(value: Any) -> str:
 
 
 def as_count(value: Any) -> int:
+    """Gateways and exporters also write 7 as 7.0 or "7"."""
+    if type(value) in (float, str):
+        with suppress(msgspec.ValidationError):
+            value = msgspec.convert(value, int, strict=False)
     return value if type(value) is int and 0 < value < 2**40 else 0
 
 

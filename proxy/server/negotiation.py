@@ -112,4 +112,6 @@ def threshold_asked(body: Body) -> int | None:
     if len(entries) != 1 or as_object(entries[0]).get("type") != "compaction":
         return None
     threshold = entries[0].get("compact_threshold")
-    return 0 if threshold is None else threshold if as_count(threshold) >= LEAST_THRESHOLD else None
+    if threshold is None:
+        return 0
+    return count if (count := as_count(threshold)) >= LEAST_THRESHOLD else None

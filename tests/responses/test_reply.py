@@ -46,6 +46,18 @@ def test_any_spelling_and_chunking_reads_the_same(stream, size):
     assert reply.was_accepted
 
 
+@pytest.mark.parametrize(
+    ("written", "usage"),
+    [(count, Usage(input=7)) for count in (7.0, "7", "7.0")]
+    + [(rubbish, None) for rubbish in (7.5, "seven", "", "\ud800", "-7", "1e999", "9" * 5000, 1e300, True)],
+    ids=lambda value: repr(value)[:12],
+)
+def test_a_count_is_read_however_it_is_spelled_and_rubbish_is_no_count(written, usage):
+    event = {**EVENTS[-1], "response": {"usage": {"input_tokens": written}}}
+    reply, _ = read(f"data: {json.dumps(event)}\n\n".encode())
+    assert repr(reply.usage) == repr(usage)  # 7.0 would equal 7
+
+
 @pytest.mark.parametrize("name", ["keepalive", "ping", "codex.rate_limits"])
 def test_a_gateways_own_event_is_not_the_beginning_of_output(name):
     first = sse.encode_event({"type": name})
