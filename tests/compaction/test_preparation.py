@@ -134,7 +134,9 @@ async def test_a_prepared_checkpoint_is_not_used_while_a_later_one_is_being_made
     await rig.idle()
     await agent.run(2)
     assert await rig.metric("prepared_checkpoints_total", fate="used") == fails
-    assert provider.cache_breaks() == 1 and len(provider.side_calls) == 2
+    # The last step may begin the next window's preparation, which builds on a handoff.
+    of_first_window = [call for call in provider.side_calls if not handoffs(call.body["input"])]
+    assert provider.cache_breaks() == 1 and len(of_first_window) == 2
 
 
 async def test_a_prepared_checkpoint_that_no_request_uses_is_counted(provider, start):
