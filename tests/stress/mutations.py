@@ -50,8 +50,8 @@ MUTATIONS = [
         invariants.VALID,
         "a result is kept without its call",
         "history/cuts.py",
-        "if index in kept:",
-        "if index in kept and item.kind is not Kind.CALL:",
+        "for index in sorted(kept)}",
+        "for index in sorted(kept) if self._items[index].kind is not Kind.CALL}",
     ),
     Mutation(
         invariants.LIVE,
