@@ -44,7 +44,8 @@ class Recorder:
         if self.local is not None and not stores:
             self.local[link.id] = link
         elif link.has_content or link.unbooked or resolved.previous_id:
-            await self.chains.record(scope.tenant, scope.conversation, link)
+            is_chained = bool(resolved.previous_id)
+            await self.chains.record(scope.tenant, scope.conversation, link, is_chained=is_chained)
 
     async def record_served(self, response_id: str, run: bytes) -> None:
         """The provider has never heard of a response that we wrote, so a chain from it starts anew."""

@@ -70,7 +70,7 @@ class StoredResponse:
             None,
         ):
             service.books.answered(entry, usage, reply.withheld, service.config.models)
-        await self._chains.record(self._tenant, entry.account, done)
+        await self._chains.record(self._tenant, entry.account, done, is_chained=bool(link.ancestors))
         if unbooked.conversation_id:
             size = Link(id=unbooked.conversation_id, label=link.label, tokens=done.tokens)
             await self._chains.record(self._tenant, entry.account, size)

@@ -1,5 +1,6 @@
 """Chained responses. Each link holds only what its response added, so space grows with the deltas."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from blake3 import blake3
@@ -8,6 +9,7 @@ from msgspec import Struct
 
 from proxy.background import offload
 from proxy.store.backend import Record
+from proxy.store.deadline import within
 from proxy.store.vault import Unavailable, Vault
 
 # A link names this many ancestors, so that a cold chain is read in batches.
@@ -15,6 +17,7 @@ _ANCESTORS = 16
 # A copy in memory is read again this often, which renews the stored one and notices an erasure.
 _CACHED_SECONDS = 3600
 _INLINE_BYTES = 256 << 10
+_LOCKED_SECONDS = 0.25  # how long a reply waits for a file that something else is writing
 
 
 class Link(Struct, frozen=True, kw_only=True):
@@ -91,15 +94,20 @@ class Chains:
             link = parent
         return Chain(head, None)
 
-    async def record(self, tenant: str, owner: str, link: Link) -> None:
+    async def record(self, tenant: str, owner: str, link: Link, *, is_chained: bool = False) -> None:
+        """`is_chained`: the client relies on our copy. Most resend their history, and need not wait."""
         key = _key(tenant, link.id)
         self._cache[key] = link
         sealed = await offload(link.memory > _INLINE_BYTES, self._vault.seal, link, key)
+        self._vault.write_later(Record(key, sealed, owner))
         # Another replica may get the next request, and no provider can stand in for a response of ours.
         if self._vault.backend.shared or not link.is_upstream:
-            await self._vault.write_now(Record(key, sealed, owner))
-        else:
-            self._vault.write_later(Record(key, sealed, owner))
+            await self._vault.write_now([key])
+        elif is_chained:
+            # One link lost in a crash would hide the whole history, which then could not be compacted.
+            keys = [key, *(_key(tenant, name) for name in link.ancestors)]
+            with suppress(TimeoutError):
+                await within(_LOCKED_SECONDS, self._vault.write_now(keys))
 
     async def delete(self, tenant: str, response_id: str) -> None:
         """Raises Unavailable."""

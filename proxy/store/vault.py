@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -138,13 +139,10 @@ class Vault:
             self._dequeue(next(iter(self._queue)))
             self.complain("the write queue is full; dropping its oldest records")
 
-    async def write_now(self, record: Record) -> None:
-        """Or later, if the store is down."""
-        self._dequeue(record.key)
-        try:
-            await self.ask(self.backend.write, [record])
-        except Unavailable:
-            self.write_later(record)
+    async def write_now(self, keys: Sequence[str]) -> None:
+        """Write those of these records that are queued. If that fails or is cancelled, they stay queued."""
+        with suppress(Unavailable):
+            await self._write([self._queue[key] for key in keys if key in self._queue])
 
     async def count(self, key: str, amount: float, seconds: float) -> float | None:
         """The new total of a counter that all replicas share, or None with the store down."""
@@ -162,10 +160,13 @@ class Vault:
         records = list(self._queue.values())
         for start in range(0, len(records), _RECORDS_PER_WRITE):
             batch = [r for r in records[start : start + _RECORDS_PER_WRITE] if self._queue.get(r.key) is r]
-            await self.ask(self.backend.write, batch, patient=True)
-            for record in batch:
-                if self._queue.get(record.key) is record:
-                    self._dequeue(record.key)
+            await self._write(batch, patient=True)
+
+    async def _write(self, batch: list[Record], patient: bool = False) -> None:
+        await self.ask(self.backend.write, batch, patient=patient)
+        for record in batch:
+            if self._queue.get(record.key) is record:
+                self._dequeue(record.key)
 
     def _dequeue(self, key: str) -> None:
         if record := self._queue.pop(key, None):

@@ -61,6 +61,18 @@ class ServedContract:
             first, second = provider.client_calls
             assert first.raw == second.raw and len(provider.side_calls) == 1
 
+    async def test_after_kill_9_a_chain_is_whole_up_to_its_last_reply(self, site, tmp_path):
+        async with (
+            Provider(input_items=False) as provider,
+            ProxyProcess(provider.url, tmp_path / "logs", env=ENVIRONMENT, store=site.url) as proxy,
+        ):
+            agent = Agent(proxy.url, chained=True, stream=True)
+            for steps in (2, 16):  # before the first cut, and after it
+                await agent.run(steps)
+                await proxy.restart(kill=True)
+            assert [result.action for result in await agent.run(12)].count("compacted") == 1
+            assert provider.rejections == [] and len(provider.side_calls) == 2
+
     async def test_replicas_asked_at_once_pay_once(self, site):
         async with (
             Provider(side_delay=0.3) as provider,

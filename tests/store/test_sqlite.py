@@ -8,11 +8,12 @@ import time
 import pytest
 
 from proxy.store.backend import StoreError
+from proxy.store.chains import Link
 from proxy.store.store import Store
 from tests.store.contract import Contract, save
 from tests.store.format_1 import FormatContract
 from tests.store.served import ServedContract
-from tests.store.sites import NEW_SECRET, SECRET, SqliteSite, active_ids, scope, summary
+from tests.store.sites import NEW_SECRET, SECRET, TENANT, SqliteSite, active_ids, scope, summary
 
 
 @pytest.fixture
@@ -77,6 +78,16 @@ async def test_a_locked_database_holds_up_neither_the_loop_nor_known_checkpoints
         assert not saving.done()
     await saving
     assert await active_ids(await site.replica(), 3, scope(1)) == ["waits"]
+
+
+async def test_a_locked_database_neither_holds_up_a_chained_reply_nor_loses_its_link(site):
+    store, link = await site.replica(), Link(id="second", label="", ancestors=("first",))
+    with contextlib.closing(sqlite3.connect(site.path, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        await store.chains.record(TENANT, scope().conversation, link, is_chained=True)
+    assert store.vault.is_up and not store.vault.has_failed_lately
+    await store.flush()
+    assert await (await site.replica()).chains.get(TENANT, "second") == link
 
 
 async def test_what_cannot_be_written_is_served_from_memory_and_written_later(site):
