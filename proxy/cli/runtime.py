@@ -18,10 +18,10 @@ from aiohttp import web
 
 from proxy import catalog, faults
 from proxy.admin.app import admin_app
+from proxy.app import Service
 from proxy.config import Config, ConfigError
 from proxy.history.tokens import count_text
 from proxy.server.handler import handle
-from proxy.server.service import Service
 from proxy.store.store import Store
 
 T = TypeVar("T")

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from yarl import URL
 
 from proxy import faults
+from proxy.app import Service
 from proxy.cli.runtime import running
 from proxy.config import DEFAULT_UPSTREAM, Config, ConfigError
-from proxy.server.service import Service
 
 log = logging.getLogger("proxy")
 

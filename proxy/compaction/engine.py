@@ -8,19 +8,19 @@ from functools import partial
 from cachetools import FIFOCache
 
 from proxy import faults
-from proxy.compaction import triggers
-from proxy.compaction.compactor import FREE_STRATEGIES, Compactor
-from proxy.compaction.finalize import first_report
-from proxy.compaction.jobs import AHEAD, Contended, Jobs, Running
-from proxy.compaction.limits import Limits
-from proxy.compaction.measure import Estimate, Position, count_request, is_compatible, upper_bound
+from proxy.compaction.keep.scene import Scene, read_scene
+from proxy.compaction.learned.support import Support
+from proxy.compaction.learned.windows import Window, Windows
 from proxy.compaction.ports import Books, CheckpointStore, Found, HookRunner, Turn
 from proxy.compaction.records import Checkpoint
-from proxy.compaction.scene import Scene, read_scene
-from proxy.compaction.side_calls import Job
-from proxy.compaction.support import Support
-from proxy.compaction.triggers import Cause
-from proxy.compaction.windows import Window, Windows
+from proxy.compaction.run.compactor import FREE_STRATEGIES, Compactor
+from proxy.compaction.run.finalize import first_report
+from proxy.compaction.run.jobs import AHEAD, Contended, Jobs, Running
+from proxy.compaction.run.side_calls import Job
+from proxy.compaction.when import triggers
+from proxy.compaction.when.limits import Limits
+from proxy.compaction.when.measure import Estimate, Position, count_request, is_compatible, upper_bound
+from proxy.compaction.when.triggers import Cause
 from proxy.history import cuts
 from proxy.responses.errors import ProviderError, Refusal
 from proxy.responses.items import WRAPPERS

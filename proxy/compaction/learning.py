@@ -4,9 +4,9 @@ import asyncio
 from dataclasses import replace
 
 from proxy.compaction.engine import Engine, Plan
+from proxy.compaction.learned.windows import SMALLEST_GUESSED_WINDOW
 from proxy.compaction.ports import Turn
 from proxy.compaction.records import Mark
-from proxy.compaction.windows import SMALLEST_GUESSED_WINDOW
 from proxy.history.tokens import measure_item
 from proxy.responses.errors import Overflow
 from proxy.responses.items import HOSTED_TYPES, WRAPPERS, Kind, classify, text_of

@@ -28,6 +28,7 @@ HANDOFFS = frozenset({Kind.SUMMARY, Kind.COMPACTION})
 SUMMARY_MARKER = "<context_checkpoint>"
 NOTICE_MARKER = "<context_notice>"
 SEALED_MARKER = "compaction-proxy."
+RECALL_TOOL = "compaction_recall"
 _SUMMARY_OPENINGS = (SUMMARY_MARKER, "Another language model started to solve this problem")
 _CLIENT_COMPACTION_OPENING = "You are performing a CONTEXT CHECKPOINT COMPACTION"
 

@@ -1,1 +1,1 @@
-"""The proxy itself: HTTP and WebSocket on one request path, and the client for the upstream."""
+"""Sockets only: they supply the driver's bytes and take them."""

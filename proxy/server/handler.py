@@ -8,23 +8,23 @@ from urllib.parse import unquote
 from aiohttp import web
 
 from proxy import faults
+from proxy.app import Service
+from proxy.exchange import headers as header_rules
+from proxy.exchange.admission import Ticket
+from proxy.exchange.caller import Caller, identify
+from proxy.exchange.chains.resolve import read_request, with_items_opened
+from proxy.exchange.chains.stored import StoredResponse
+from proxy.exchange.destination import find_destination
+from proxy.exchange.exchange import Exchange
+from proxy.exchange.steps import Answer, Forward, Observer
+from proxy.exchange.tap import Tap
+from proxy.exchange.visit import Visit
 from proxy.responses import sse, wire
 from proxy.responses.amend import as_compaction, events_of
 from proxy.responses.errors import Refusal
-from proxy.server import headers as header_rules
-from proxy.server import intake
-from proxy.server.admission import Ticket
-from proxy.server.caller import Caller, identify
-from proxy.server.destination import find_destination
-from proxy.server.exchange import Exchange
-from proxy.server.relay import Relay
-from proxy.server.resolve import read_request, with_items_opened
-from proxy.server.service import Service
-from proxy.server.steps import Answer, Forward, Observer
-from proxy.server.stored import StoredResponse
-from proxy.server.tap import Tap
-from proxy.server.visit import Visit
-from proxy.server.websocket import serve_socket
+from proxy.server.http import intake
+from proxy.server.http.relay import Relay
+from proxy.server.websocket.session import serve_socket
 
 _MANAGED = {
     "/responses": "responses",

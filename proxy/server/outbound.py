@@ -13,10 +13,10 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 from yarl import URL
 
-from proxy.compaction.hooks import BrokenHook, read_answer
+from proxy.compaction.run.hooks import BrokenHook, read_answer
 from proxy.config import ConfigError, Settings
+from proxy.exchange.headers import Headers
 from proxy.responses.errors import Refusal
-from proxy.server.headers import Headers
 
 UpstreamSocket = aiohttp.ClientWebSocketResponse[Literal[False]]
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from proxy import faults
 from proxy.store.accounts import Accounts
 from proxy.store.backend import Backend, StoreError
+from proxy.store.backends.sqlite import SqliteBackend
 from proxy.store.chains import Chains
 from proxy.store.checkpoints import Checkpoints
 from proxy.store.keyring import Keyring, local_secret
-from proxy.store.sqlite import SqliteBackend
 from proxy.store.vault import Unavailable, Vault
 
 _FLUSH_SECONDS = 0.5
@@ -42,7 +42,9 @@ class Store:
                 raise StoreError(
                     "A shared store needs COMPACTION_PROXY_SECRET. Make one with: openssl rand -hex 32"
                 )
-            from proxy.store.redis import RedisBackend  # A third of a second that most users can skip.
+            from proxy.store.backends.redis import (
+                RedisBackend,  # A third of a second that most users can skip.
+            )
 
             backend = RedisBackend(url, retention)
         else:
@@ -127,7 +129,7 @@ def check_settings(url: str, secret: str, other_secrets: Sequence[str]) -> None:
     """What can be judged without opening the store. Raises StoreError."""
     _parse_secrets(secret, other_secrets)
     if _is_redis(url := url.strip()):
-        from proxy.store.redis_link import check_url
+        from proxy.store.backends.redis_link import check_url
 
         check_url(url)
     else:

@@ -2,11 +2,11 @@
 
 import json
 
+from proxy.exchange.sealed import Sealed, open_item, open_items, seal_item
 from proxy.history.memo import Memo
 from proxy.responses import wire
 from proxy.responses.errors import Refusal
 from proxy.responses.items import SEALED_MARKER, WRAPPERS
-from proxy.server.sealed import Sealed, open_item, open_items, seal_item
 from proxy.store.cipher import Cipher
 from tests.fuzz.body import read
 from tests.fuzz.writing import Writer, plainly

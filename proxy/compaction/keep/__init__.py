@@ -1,0 +1,1 @@
+"""What a replacement holds, and in what order. No I/O."""

@@ -1,0 +1,116 @@
+"""A request laid open for compaction: what may be replaced, and what must follow unchanged."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from proxy.compaction.keep import ledger as ledgers
+from proxy.compaction.records import Checkpoint, Ledger
+from proxy.compaction.when.measure import count_context_fields
+from proxy.history import cuts
+from proxy.history.fingerprint import meaning
+from proxy.history.item import Item, total
+from proxy.history.outline import History
+from proxy.responses import wire
+from proxy.responses.items import FROM_MODEL, HANDOFFS, STATE_TYPES, WRAPPERS, Kind
+
+# Tokenizers differ by this much at most; a larger gap is not a matter of counting.
+_MAX_SCALE = 3.0
+
+
+@dataclass(slots=True)
+class Scene:
+    leading: list[Item]
+    past: list[Item]  # as they go upstream: the base's replacement, then the client's items up to the cut
+    fresh: list[Item]  # after the cut
+    covered: int  # how many of the client's items lie before the cut
+    inherited: int  # how many of `past` are the base's replacement
+    fixed: int  # tokens of instructions, tools and leading context
+    scale: float  # the provider's tokens for each of ours
+    ledger: Ledger
+    wrappers: tuple[str, ...] = WRAPPERS
+    answered: int = field(init=False)  # where the input that the model has not yet seen begins in `past`
+    unseen_step: int = field(init=False)  # where the step begins whose results it has not seen, or the end
+
+    def __post_init__(self) -> None:
+        """Reads all of `past`, so make a scene off the event loop."""
+        past = self.past
+        self.answered = _after_last_output(past)
+        results = [i for i in range(self.answered, len(past)) if past[i].kind is Kind.RESULT]
+        self.unseen_step = (
+            max(at for at in cuts.cut_points(past) if at <= results[0]) if results else len(past)
+        )
+
+    @property
+    def size(self) -> int:
+        return total(self.past) + total(self.fresh)
+
+    @property
+    def irreducible(self) -> int:
+        """The tokens that no compaction shortens: the fixed context, and later items that carry state."""
+        state = (i for i in self.past + self.fresh if i.kind is Kind.CONTEXT and i.type in STATE_TYPES)
+        return self.fixed + sum({meaning(item.value()): item.tokens for item in state}.values())
+
+    @property
+    def has_new_input(self) -> bool:
+        return any(item.kind is Kind.USER for item in self.past[self.answered :] + self.fresh)
+
+    @property
+    def progress(self) -> int:
+        return total(self.past[self.inherited :])
+
+    def scale_to(self, measured: int, ours: int) -> None:
+        self.scale = min(_MAX_SCALE, max(1 / _MAX_SCALE, measured / max(1, ours)))
+
+
+def read_scene(
+    history: History,
+    base: Checkpoint | None,
+    *,
+    at_least: int,
+    measured: int | None,
+    wrappers: tuple[str, ...],
+    ledger_paths: int,
+    size_of: Callable[[str], int | None],
+) -> Scene:
+    """Tokenizes, so call it off the event loop. The cut comes after `at_least` of the client's items."""
+    start = history.count_at(base.fingerprint) if base else history.outline.leading
+    leading = [
+        Item.read(history.body.item(i), wrappers, history.size(i)) for i in range(history.outline.leading)
+    ]
+    items = [Item.read(raw, wrappers) for raw in wire.split(base.replacement)] if base else []
+    inherited = len(items)
+    items += [Item.read(history.body.item(i), wrappers, history.size(i)) for i in range(start, len(history))]
+    cuts.settle_kinds(items)
+    fixed = count_context_fields(history) + total(leading)
+    _size_the_unseen(items, size_of, (measured or 0) - fixed)
+
+    cut = _find_cut(items, inherited + max(0, at_least - start))
+    ledger = ledgers.updated(base.ledger if base else Ledger(), items[inherited:cut], ledger_paths)
+    covered = start + cut - inherited
+    scene = Scene(leading, items[:cut], items[cut:], covered, inherited, fixed, 1.0, ledger, wrappers)
+    if measured:
+        scene.scale_to(measured, fixed + scene.size)
+    return scene
+
+
+def _size_the_unseen(items: list[Item], size_of: Callable[[str], int | None], measured: int) -> None:
+    """References take the size that we saw; they and files share what reported usage leaves over."""
+    for item in items:
+        if item.type == "item_reference" and (known := size_of(item.id)) is not None:
+            item.tokens += known
+            item.unmeasured = False
+    unknown = [item for item in items if item.unmeasured]
+    left_over = max(0, measured - total(items))
+    for item in unknown:
+        item.tokens += left_over // len(unknown)
+
+
+def _after_last_output(items: list[Item]) -> int:
+    outputs = (i for i in range(len(items), 0, -1) if items[i - 1].kind in FROM_MODEL | HANDOFFS)
+    return next(outputs, 0)
+
+
+def _find_cut(items: list[Item], earliest: int) -> int:
+    """After the last closed step. Trailing input and context are never covered: they may differ next time."""
+    ends = (at for at in reversed(cuts.cut_points(items)) if at > earliest)
+    return next((at for at in ends if items[at - 1].kind in FROM_MODEL | {Kind.RESULT}), earliest)

@@ -1,0 +1,1 @@
+"""What a provider is known to take: configured, or learned from its answers."""

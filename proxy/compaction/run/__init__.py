@@ -1,0 +1,1 @@
+"""Carrying a compaction out: jobs, leases, side calls and hooks."""

@@ -1,0 +1,122 @@
+"""Runs compactions so that equal histories share one, here and across replicas.
+
+A compaction is a task of its own: it outlives the client that began it, and a retry joins it.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from proxy.background import Tasks
+from proxy.compaction.ports import Books, CheckpointStore, Turn
+from proxy.compaction.records import Checkpoint, Report, Scope
+from proxy.compaction.run.finalize import new_id
+from proxy.compaction.when.measure import Position
+from proxy.responses.errors import Refusal
+
+AHEAD = "ahead:"  # how a lease's holder says that requests need not wait
+_POLL_SECONDS = 0.1
+
+Outcome = Checkpoint | Refusal | None
+Work = Callable[[], Awaitable[Outcome]]
+
+
+@dataclass(slots=True, frozen=True)
+class Running:
+    family: bytes
+    fingerprint: bytes
+    ahead: bool
+    task: asyncio.Task[Outcome]
+    announced: asyncio.Event  # the store has answered for the lease, so other replicas can see it
+
+
+class Contended(Refusal):
+    """Never sent: it tells a request that another replica got there first, and to look again."""
+
+    def __init__(self) -> None:
+        super().__init__(503, "contended", "")
+
+
+class Jobs:
+    def __init__(
+        self, store: CheckpointStore, books: Books, lease_seconds: float, patience_seconds: float
+    ) -> None:
+        self.tasks = Tasks("planning")
+        self._store = store
+        self._books = books
+        self._lease_seconds = lease_seconds
+        self._patience_seconds = patience_seconds
+        self._running: list[Running] = []
+        self._awaiting_use: deque[tuple[float, Scope, bytes, str, Report]] = deque(maxlen=100_000)
+
+    def along(self, turn: Turn, covered: int) -> Running | None:
+        """A compaction under way here for this history, or for an earlier state of it."""
+        ours = (job for job in self._running if job.family == turn.scope.family)
+        return next((job for job in ours if turn.history.count_at(job.fingerprint) >= max(1, covered)), None)
+
+    def start(self, turn: Turn, seen: Position, ahead: bool, work: Work) -> Running:
+        fingerprint, announced = turn.history.fingerprint(len(turn.history)), asyncio.Event()
+        task = self.tasks.start(self._leased(turn, fingerprint, seen, ahead, work, announced))
+        running = Running(turn.scope.family, fingerprint, ahead, task, announced)
+        self._running.append(running)
+        task.add_done_callback(lambda _: self._running.remove(running))
+        task.add_done_callback(lambda _: announced.set())
+        return running
+
+    async def until_announced(self, turn: Turn, covered: int) -> None:
+        if running := self.along(turn, covered):
+            await running.announced.wait()
+
+    @staticmethod
+    async def pause() -> None:
+        await asyncio.sleep(_POLL_SECONDS)
+
+    async def count_unused(self) -> None:
+        """Report the prepared checkpoints that no request took up in time."""
+        while self._awaiting_use and self._awaiting_use[0][0] <= time.monotonic():
+            _, scope, fingerprint, team, report = self._awaiting_use.popleft()
+            if all(active.id != report.id for active in (await self._store.find(scope, fingerprint)).active):
+                self._books.never_used(team, report)
+
+    async def _leased(
+        self,
+        turn: Turn,
+        fingerprint: bytes,
+        seen: Position,
+        ahead: bool,
+        work: Work,
+        announced: asyncio.Event,
+    ) -> Outcome:
+        scope, holder = turn.scope, (AHEAD if ahead else "") + new_id()
+        if not await self._store.lease(scope, fingerprint, holder, self._lease_seconds):
+            return Contended()
+        announced.set()
+        renewal = asyncio.create_task(self._renew(scope, fingerprint, holder))
+        try:
+            # Another replica may have begun or finished since this request looked.
+            position = Position.of(turn, await self._store.find(scope, turn.history.outline.prints))
+            # Any other lease is on a shorter history, whose holder cannot see ours. So we give way.
+            has_rival = any(other != holder for other in position.found.leases)
+            if (
+                has_rival
+                or position.checkpoint_id != seen.checkpoint_id
+                or (position.prepared and not seen.prepared)
+            ):
+                return Contended()
+            outcome = await work()
+        except Refusal as refusal:
+            return refusal
+        finally:
+            renewal.cancel()
+            await self._store.lease(scope, fingerprint, holder, 0)
+        if ahead and isinstance(outcome, Checkpoint):
+            due = time.monotonic() + self._patience_seconds
+            self._awaiting_use.append((due, scope, outcome.fingerprint, turn.policy.team, outcome.report))
+        return outcome
+
+    async def _renew(self, scope: Scope, fingerprint: bytes, holder: str) -> None:
+        while True:
+            await asyncio.sleep(self._lease_seconds / 3)
+            await self._store.lease(scope, fingerprint, holder, self._lease_seconds)

@@ -1,0 +1,1 @@
+"""The ways to make a replacement: one module each, behind `interface.py`, listed in `table.py`."""

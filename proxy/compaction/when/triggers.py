@@ -1,0 +1,94 @@
+"""Whether a request calls for a compaction, and why."""
+
+from dataclasses import dataclass
+
+from proxy.compaction.ports import Turn
+from proxy.compaction.when.limits import Limits
+from proxy.compaction.when.measure import Position, is_compatible
+from proxy.responses.items import FROM_MODEL, Kind
+
+
+@dataclass(slots=True, frozen=True)
+class Cause:
+    reason: str
+    previous_model: str = ""  # the model to compact with first
+    notice: str = ""  # insert this notice instead of compacting
+    ahead: bool = False  # prepare the checkpoint; do not use it yet
+    plain: bool = False  # the result must be readable without the provider's help
+    refused_tokens: int = 0  # the size that the provider gave the request in refusing it
+
+    @property
+    def trigger(self) -> str:
+        return "manual" if self.reason == USER_REQUESTED else "auto"
+
+    @property
+    def is_about_size(self) -> bool:
+        return self.reason in (CONTEXT_LIMIT, MODEL_DOWNSHIFT, OVERFLOW)
+
+    @property
+    def is_refusal(self) -> bool:
+        """The provider has refused the request as it stands."""
+        return self.reason in (OVERFLOW, CIPHERTEXT_REFUSED)
+
+
+CONTEXT_LIMIT = "context_limit"
+USER_REQUESTED = "user_requested"
+MODEL_REQUESTED = "model_requested"
+MODEL_DOWNSHIFT = "model_downshift"
+COMP_HASH_CHANGED = "comp_hash_changed"
+OVERFLOW = "overflow"
+CIPHERTEXT_REFUSED = "ciphertext_refused"
+
+
+def previous_model(position: Position) -> tuple[str, str]:
+    """The name and compatibility hash that the branch last ran under."""
+    if position.mark:
+        return position.mark.model, position.mark.comp_hash
+    if position.checkpoint:
+        return position.checkpoint.report.model, position.checkpoint.comp_hash
+    return "", ""
+
+
+def find_cause(
+    turn: Turn, position: Position, limits: Limits, tokens: int, previous_window: int
+) -> Cause | None:
+    model, comp_hash = previous_model(position)
+    # Ciphertext stays foreign, however many requests have gone through since the switch.
+    made = position.checkpoint
+    if made and made.has_ciphertext and not is_compatible(made.comp_hash, turn.comp_hash):
+        model, comp_hash = made.report.model, made.comp_hash
+    other_model = model if model != turn.model else ""
+    if not is_compatible(comp_hash, turn.comp_hash):
+        return Cause(COMP_HASH_CHANGED, other_model)
+    if turn.policy.new_window_tool and _model_asked(turn, position.covered):
+        return Cause(MODEL_REQUESTED)
+    if tokens >= limits.limit and other_model and previous_window > limits.window:
+        return Cause(MODEL_DOWNSHIFT, other_model)
+    if turn.policy.strategy == "reset":
+        return _reset_stage(turn, position, limits, tokens)
+    return Cause(CONTEXT_LIMIT) if tokens >= limits.limit else None
+
+
+def _reset_stage(turn: Turn, position: Position, limits: Limits, tokens: int) -> Cause | None:
+    policy = turn.policy
+    given = position.checkpoint.notices if position.checkpoint else ()
+    buffer = policy.reset_fallback_tokens if policy.reset_fallback_prompt else 0
+    if tokens >= min(limits.limit + buffer, limits.hard_cap):
+        return Cause(CONTEXT_LIMIT)
+    if tokens >= limits.limit:
+        return None if "fallback" in given else Cause(CONTEXT_LIMIT, notice="fallback")
+    if tokens >= limits.early and policy.reset_reminder and not given:
+        return Cause(CONTEXT_LIMIT, notice="reminder")
+    return None
+
+
+def _model_asked(turn: Turn, covered: int) -> bool:
+    """Whether the model's newest response called the new-window tool."""
+    kinds, in_response = turn.history.outline.kinds, False
+    for index in range(len(kinds) - 1, covered - 1, -1):
+        if in_response and kinds[index] not in FROM_MODEL:
+            break
+        in_response = kinds[index] in FROM_MODEL
+        if kinds[index] == Kind.CALL and turn.history.value(index).get("name") == turn.policy.new_window_tool:
+            return True
+    return False

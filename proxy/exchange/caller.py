@@ -1,0 +1,117 @@
+"""Who is calling: the tenant, the policy that governs it, and the conversation's label."""
+
+import base64
+from dataclasses import dataclass
+from functools import lru_cache
+from urllib.parse import parse_qsl
+
+from blake3 import blake3
+from multidict import MultiMapping
+
+from proxy.compaction.policy import Policy
+from proxy.config import Config
+from proxy.exchange import headers as header_rules
+from proxy.exchange.destination import Destination
+from proxy.exchange.headers import Headers
+from proxy.responses import wire
+from proxy.responses.errors import Refusal
+
+_KEY_HEADERS = ("api-key", "x-api-key", "Ocp-Apim-Subscription-Key", "x-litellm-api-key")
+_KEY_PARAMETERS = ("api-key", "api_key", "key")
+_SCOPE_HEADERS = ("OpenAI-Organization", "OpenAI-Project", "chatgpt-account-id")
+# Sub-agents share their parent's session, so the thread comes first.
+_LABEL_HEADERS = ("x-compaction-conversation", "thread-id", "session-id", "session_id", "x-session-id")
+_MAX_LABEL_CHARACTERS = 200
+
+
+@dataclass(slots=True)
+class Caller:
+    destination: Destination
+    received: MultiMapping[str]
+    headers: Headers  # as they go upstream
+    tenant: str
+    tenant_key: bytes
+    tenant_name: str  # the trusted header's value
+    credential: bytes  # a keyed hash
+    is_claimed: bool  # the tenant was read from a token that only the provider can verify
+    label: str
+    override: str  # "off", "now" or ""
+
+    def policy(self, config: Config, model: str) -> Policy:
+        rule = config.rule_for(model, self.destination.name, (self.tenant, self.tenant_name), self.received)
+        return rule.policy if rule else config.policy
+
+    def account(self, label: str) -> str:
+        return f"{self.tenant}-{blake3(label.encode(), key=self.tenant_key).hexdigest(8)}"
+
+
+def identify(
+    destination: Destination, received: MultiMapping[str], identity: bytes, tenant_header: str
+) -> Caller:
+    override = received.get("x-compaction", "").strip().lower()
+    if override not in ("", "off", "now"):
+        raise Refusal(400, "invalid_header", "The x-compaction header must be off or now.")
+    authorization = "\n".join(received.getall("Authorization", ()))
+    others = [
+        f"{name}: {value}" for name in _KEY_HEADERS + _SCOPE_HEADERS for value in received.getall(name, ())
+    ]
+    if destination.query:
+        others += [
+            f"{name}={value}" for name, value in parse_qsl(destination.query) if name in _KEY_PARAMETERS
+        ]
+    url = destination.upstream.url
+    key = credential = _digest(identity, url, "key", authorization, *others)
+    name = received.get(tenant_header, "") if tenant_header else ""
+    subject = () if name else _token_subject(authorization)
+    if name:
+        key = _digest(identity, url, "name", name)
+    elif subject:
+        key = _digest(identity, url, "subject", *subject, *others)
+    label = next((received[header] for header in _LABEL_HEADERS if received.get(header)), "")
+    return Caller(
+        destination=destination,
+        received=received,
+        headers=header_rules.to_upstream(received),
+        tenant=blake3(b"tenant id", key=key).hexdigest(10),
+        tenant_key=key,
+        tenant_name=name,
+        credential=credential,
+        is_claimed=bool(subject),
+        label=as_label(label),
+        override=override,
+    )
+
+
+def as_label(text: str) -> str:
+    """Valid UTF-8 of bounded length. Labels that differ past the bound still differ."""
+    data = text.encode(errors="replace")
+    if len(text) <= _MAX_LABEL_CHARACTERS:
+        return data.decode()
+    return f"{data.decode()[: _MAX_LABEL_CHARACTERS - 17]}…{blake3(data).hexdigest(8)}"
+
+
+def cohort_of(policy: Policy, account: str) -> str:
+    """The same on every replica, and a larger percentage keeps all that a smaller one had."""
+    if policy.mode != "on":
+        return policy.mode
+    return "on" if int(account[-8:], 16) < policy.percent / 100 * 2**32 else "control"
+
+
+def _digest(identity: bytes, *parts: str) -> bytes:
+    return blake3("\0".join(parts).encode(errors="surrogatepass"), key=identity).digest()
+
+
+def _token_subject(authorization: str) -> tuple[str, ...]:
+    """A JWT's issuer and subject, which outlive the token."""
+    parts = authorization.split(".")
+    return _claims(parts[1]) if len(parts) == 3 and "\n" not in authorization else ()
+
+
+@lru_cache(maxsize=1024)
+def _claims(payload: str) -> tuple[str, ...]:
+    try:
+        claims = wire.load_object(base64.urlsafe_b64decode(payload + "=="))
+    except ValueError:
+        return ()
+    issuer, subject = wire.as_text(claims.get("iss")), wire.as_text(claims.get("sub"))
+    return (issuer, subject) if issuer and subject else ()

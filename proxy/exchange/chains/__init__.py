@@ -1,0 +1,1 @@
+"""Requests that name a stored response in place of their history."""

@@ -1,0 +1,70 @@
+"""Fetches a chain that began before the proxy, where the provider lists a response's input items."""
+
+import asyncio
+from urllib.parse import quote
+
+from proxy.compaction.ports import Turn
+from proxy.exchange.provider import CallersProvider
+from proxy.responses import wire
+from proxy.responses.wire import Json, as_list, as_object, as_text
+from proxy.store.chains import Chain, Link
+
+_FETCH_SECONDS = 60
+_MAX_ITEMS = 20_000
+_IMAGES = "include[]=message.input_image.image_url&include[]=computer_call_output.output.image_url"
+_PAGE = f"order=asc&limit=100&{_IMAGES}"
+
+
+async def fetch_chain(provider: CallersProvider, turn: Turn, response_id: str) -> Chain | None:
+    """The history behind a response, for one request. A failure is not repeated for a while.
+
+    It is never kept under the response's id. Another replica may hold our own record of that, which
+    differs from the provider's once compacted, and the two would then never agree on a checkpoint.
+    """
+    service, scope = provider.service, turn.scope
+    if not turn.policy.record or scope.conversation in service.unfetchable_chains:
+        return None
+    try:
+        items = await asyncio.wait_for(_history(provider, response_id), _FETCH_SECONDS)
+    except TimeoutError:
+        items = []
+    run = wire.join(map(wire.dumps, items))
+    if not 0 < len(run) <= service.admission.max_body_bytes:
+        service.unfetchable_chains[scope.conversation] = True
+        return None
+    return Chain(Link(id=response_id, label=turn.label), [run])
+
+
+async def _history(provider: CallersProvider, response_id: str) -> list[Json]:
+    items: list[Json] = []
+    while response_id:
+        route = f"/responses/{quote(response_id, safe='').replace('.', '%2E')}"
+        response = await provider.get(route)
+        if response.get("status") not in ("completed", "incomplete") or len(items) > _MAX_ITEMS:
+            return []
+        if response.get("store") is False:  # a background response, which is kept for a few minutes
+            return []
+        known = {as_text(item.get("id")) for item in items} - {""}
+        output = [as_object(item) for item in as_list(response.get("output"))]
+        # Some providers list a response's own input, and some the whole chain's.
+        if any(as_text(item.get("id")) in known for item in output):
+            break
+        if (listed := await _input_items(provider, route)) is None:
+            return []
+        items = [item for item in listed + output if as_text(item.get("id")) not in known] + items
+        response_id = as_text(response.get("previous_response_id"))
+    return items
+
+
+async def _input_items(provider: CallersProvider, route: str) -> list[Json] | None:
+    items: list[Json] = []
+    after = ""
+    while len(items) <= _MAX_ITEMS:
+        page = await provider.get(f"{route}/input_items", _PAGE + after)
+        if not isinstance(page.get("data"), list):
+            break
+        items += map(as_object, page["data"])
+        if not page.get("has_more") or not page["data"]:
+            return items
+        after = "&after=" + quote(as_text(items[-1].get("id")), safe="")
+    return None

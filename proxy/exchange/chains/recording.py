@@ -1,0 +1,92 @@
+"""What is kept of a response, so that a later request can chain from it."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from proxy.compaction.ports import Turn
+from proxy.compaction.when.measure import Position
+from proxy.exchange.chains.resolve import LocalLinks, Resolved
+from proxy.responses import wire
+from proxy.responses.items import type_of
+from proxy.responses.wire import Json
+from proxy.store.chains import Chains, Link, ancestors_through
+
+_MAX_ID_CHARACTERS = 2000
+
+
+@dataclass(slots=True)
+class Recorder:
+    chains: Chains
+    local: LocalLinks | None
+    resolved: Resolved
+    turn: Turn
+
+    @property
+    def may_store_content(self) -> bool:
+        is_private = self.resolved.sent.get("store") is False or self.resolved.previous_id in (
+            self.local or ()
+        )
+        return self.turn.policy.record and not is_private
+
+    async def record(self, link: Link, position: Position | None, output: list[Json]) -> None:
+        """`link` holds all but the content."""
+        resolved, scope = self.resolved, self.turn.scope
+        if not link.id or len(link.id) > _MAX_ID_CHARACTERS:
+            return
+        stores = self.may_store_content
+        if resolved.is_whole and (stores or self.local is not None):
+            link = self._with_input(link, position if stores else None)
+            link = msgspec.structs.replace(link, output=wire.join(map(wire.dumps, output)))
+        if resolved.conversation_id:
+            size = Link(id=resolved.conversation_id, label=link.label, tokens=link.tokens)
+            await self.chains.record(scope.tenant, scope.conversation, size)
+        if self.local is not None and not stores:
+            self.local[link.id] = link
+        elif link.has_content or link.unbooked or resolved.previous_id:
+            is_chained = bool(resolved.previous_id)
+            await self.chains.record(scope.tenant, scope.conversation, link, is_chained=is_chained)
+
+    async def record_served(self, response_id: str, run: bytes) -> None:
+        """The provider has never heard of a response that we wrote, so a chain from it starts anew."""
+        history, scope = self.turn.history, self.turn.scope
+        leading = bytes(history.body.run(0, history.outline.leading))
+        link = Link(
+            id=response_id,
+            label=self.turn.label,
+            has_content=True,
+            leading=leading,
+            input=run,
+            is_upstream=False,
+        )
+        if self.may_store_content:
+            await self.chains.record(scope.tenant, scope.conversation, link)
+        elif self.local is not None:
+            self.local[link.id] = link
+
+    def _with_input(self, link: Link, position: Position | None) -> Link:
+        resolved, history = self.resolved, self.turn.history
+        body, leading = history.body, history.outline.leading
+        link = msgspec.structs.replace(link, has_content=True)
+        # A trigger may only come last, so it is no part of a history that goes on.
+        end = len(history) - (
+            history.asks_for_compaction and type_of(history.value(len(history) - 1)) != "message"
+        )
+        if resolved.previous_id and not (resolved.was_opened or resolved.was_fetched) and end == len(history):
+            ancestors = ancestors_through(resolved.previous_id, resolved.parent)
+            return msgspec.structs.replace(link, ancestors=ancestors, input=resolved.delta)
+        # A client that resends its history is recorded by what it added, too.
+        last = position.last if position else None
+        if position and last and last.recorded_as and position.marked == last.count < end:
+            parent = self.chains.cached(self.turn.scope.tenant, last.recorded_as)
+            is_same_context = last.context_digest == history.context_digest()
+            return msgspec.structs.replace(
+                link,
+                ancestors=ancestors_through(last.recorded_as, parent),
+                extends_input=True,
+                leading=None if is_same_context else bytes(body.run(0, leading)),
+                input=bytes(body.run(position.marked, end)),
+            )
+        return msgspec.structs.replace(
+            link, leading=bytes(body.run(0, leading)), input=bytes(body.run(leading, end))
+        )

@@ -1,0 +1,42 @@
+"""Our answer to a client's request for compaction, in the protocol's own shape."""
+
+from proxy.compaction.engine import Plan
+from proxy.compaction.ports import Feature, Turn
+from proxy.exchange.sealed import Sealed, seal_item
+from proxy.history.outline import History
+from proxy.responses import wire
+from proxy.responses.items import Kind, classify, message, type_of
+from proxy.responses.wire import Json
+from proxy.store.cipher import Cipher
+
+
+def compacted_run(history: History, plan: Plan) -> bytes:
+    """All that goes upstream after the leading context, less a trigger."""
+    end = len(history) - history.asks_for_compaction
+    replacement = plan.checkpoint.replacement if plan.checkpoint else b""
+    return wire.join([replacement, history.body.run(plan.position.covered, end)])
+
+
+def output_of(feature: Feature, turn: Turn, plan: Plan, cipher: Cipher) -> list[Json]:
+    """Our item, and from `/responses/compact` the retained messages before it."""
+    history, run = turn.history, compacted_run(turn.history, plan)
+    if feature == "context_management":
+        return [seal_item(cipher, Sealed(b"", run, supersedes=True, label=turn.label))]
+    raws = wire.split(run)
+    kinds = (classify(wire.load_object(raw), ()) for raw in raws)
+    split = next((at for at, kind in enumerate(kinds) if kind not in (Kind.USER, Kind.CONTEXT)), len(raws))
+    content = Sealed(wire.join(raws[:split]), wire.join(raws[split:]), supersedes=False, label=turn.label)
+    if feature == "trigger":
+        return [seal_item(cipher, content)]
+    kept = [*map(history.value, range(history.outline.leading)), *map(wire.load_object, raws[:split])]
+    return [*map(_in_full, kept), seal_item(cipher, content)]
+
+
+def _in_full(item: Json) -> Json:
+    """Input may be in shorthand. Output may not."""
+    if type_of(item) != "message":
+        return item
+    content = item.get("content")
+    return item | (
+        message(item.get("role", "user"), content) if isinstance(content, str) else {"type": "message"}
+    )

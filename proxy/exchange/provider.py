@@ -1,0 +1,107 @@
+"""The calls that the proxy makes for itself, with the caller's credential."""
+
+import asyncio
+from dataclasses import dataclass
+
+import aiohttp
+
+from proxy.app import Service
+from proxy.compaction.ports import Feature
+from proxy.compression import Corrupt, TooLarge
+from proxy.exchange.caller import Caller
+from proxy.exchange.headers import for_side_call
+from proxy.exchange.tap import Tap
+from proxy.responses import wire
+from proxy.responses.errors import ProviderError, Refusal
+from proxy.responses.items import message
+from proxy.responses.reply import Reply
+from proxy.responses.sse import EventTooLarge
+from proxy.responses.wire import Json, as_count, as_list, as_object, as_text
+
+_LISTING_SECONDS = 3
+_PROBE_SECONDS = 60
+_MAX_DOCUMENT_BYTES = 64 << 20
+_WINDOW_FIELDS = ("n_ctx", "max_model_len", "context_length")
+_NO_ANSWER = (Refusal, TimeoutError, aiohttp.ClientError, EventTooLarge, Corrupt, TooLarge)
+
+
+@dataclass(slots=True)
+class CallersProvider:
+    service: Service
+    caller: Caller
+
+    @property
+    def url(self) -> str:
+        return self.caller.destination.upstream.url
+
+    @property
+    def is_trusted(self) -> bool:
+        return self.caller.credential in self.service.accepted_credentials
+
+    def trust(self) -> None:
+        self.service.accepted_credentials[self.caller.credential] = True
+
+    def configured_support(self, feature: Feature) -> bool | None:
+        supported: bool | None = getattr(self.caller.destination.upstream.supports, feature)
+        return supported
+
+    async def call(self, route: str, body: bytes, metadata: Json, seconds: float) -> Reply:
+        headers = for_side_call(self.caller.headers)
+        headers["Content-Type"] = "application/json"
+        headers["Accept"] = "text/event-stream" if route == "/responses" else "application/json"
+        headers["x-compaction-metadata"] = wire.dumps(metadata).decode()
+        url, reply = self.caller.destination.url(route), Reply(0)
+        try:
+            async with (
+                asyncio.timeout(seconds),
+                await self.service.outbound.send("POST", url, headers, body) as up,
+            ):
+                tap = Tap(up.status, up.headers, _MAX_DOCUMENT_BYTES)
+                reply = tap.reply
+                pause = up.headers.get("Retry-After", "")
+                reply.retry_after = float(pause[:9]) if pause.isdecimal() else 0
+                while not reply.is_final and (chunk := await up.content.readany()):
+                    tap.feed(chunk)
+                if not reply.is_final:
+                    tap.finish()
+        except _NO_ANSWER:
+            reply.error = reply.error or ProviderError(0)
+        if reply.was_accepted:
+            self.trust()
+        return reply
+
+    async def get(self, route: str, query: str = "") -> Json:
+        """The document, or an empty one. The caller sets the time-out."""
+        url, data = self.caller.destination.url(route, query), bytearray()
+        try:
+            async with await self.service.outbound.send("GET", url, for_side_call(self.caller.headers)) as up:
+                async for chunk in up.content.iter_any():
+                    data += chunk
+                    if len(data) > _MAX_DOCUMENT_BYTES:
+                        return {}
+                return wire.load_object(memoryview(data)) if up.status == 200 else {}
+        except _NO_ANSWER:
+            return {}
+
+    async def listed_windows(self) -> dict[str, int]:
+        try:
+            listing = await asyncio.wait_for(self.get("/models"), _LISTING_SECONDS)
+        except TimeoutError:
+            return {}
+        windows = {}
+        for entry in map(as_object, as_list(listing.get("data"))):
+            places = (entry, as_object(entry.get("meta")))
+            sizes = (as_count(place.get(name)) for name in _WINDOW_FIELDS for place in places)
+            windows[as_text(entry.get("id"))] = next((size for size in sizes if size >= 256), 0)
+        return windows if any(windows.values()) else {}
+
+    async def accepts_credential(self, model: str) -> bool:
+        return not self.caller.is_claimed or not await self.objection(model)
+
+    async def objection(self, model: str) -> ProviderError | None:
+        """Why not to trust the credential. A model list may be public, so only a response can tell."""
+        if self.is_trusted:
+            return None
+        probe = {"model": model, "input": [message("user", "Reply OK.")], "stream": True, "store": False}
+        reply = await self.call("/responses", wire.dumps(probe), {"reason": "credential"}, _PROBE_SECONDS)
+        return None if reply.was_accepted else reply.error or ProviderError(0)

@@ -1,0 +1,1 @@
+"""Requests and replies as frames on a WebSocket."""

@@ -1,0 +1,87 @@
+"""What the lanes of one WebSocket share: both sockets, the histories and the steering."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable
+from typing import Literal, TypeVar
+
+from aiohttp import WSMsgType, web
+
+from proxy.app import Service
+from proxy.exchange.admission import Ticket
+from proxy.exchange.caller import Caller
+from proxy.exchange.visit import Visit
+from proxy.responses import wire
+from proxy.responses.errors import Refusal
+from proxy.responses.wire import Json
+from proxy.server.outbound import UpstreamSocket
+from proxy.server.websocket.steering import Steering
+from proxy.store.chains import connection_links
+
+T = TypeVar("T")
+ClientSocket = web.WebSocketResponse[Literal[False]]
+
+
+class Connection:
+    def __init__(
+        self,
+        service: Service,
+        caller: Caller,
+        ticket: Ticket,
+        client: ClientSocket,
+        upstream: UpstreamSocket,
+    ) -> None:
+        self.service, self.caller, self.ticket = service, caller, ticket
+        self.client, self.upstream = client, upstream
+        self.links = connection_links(service.admission.max_body_bytes)
+        self.steering = Steering()
+        self.other_frames = 0  # how many the client has sent that were no request
+        self.unseen_inputs = 0  # how many of those gave a response input that is in no request
+        self._counted_bytes = 0
+
+    def new_visit(self) -> Visit:
+        return Visit(self.service.books, "websocket", self.service.config.policy.team, "responses")
+
+    def count_links(self) -> None:
+        self.ticket.adjust(int(self.links.currsize) - self._counted_bytes)
+        self._counted_bytes = int(self.links.currsize)
+
+    async def to_upstream(self, data: bytes) -> None:
+        await self.upstream.send_frame(data, WSMsgType.TEXT)
+
+    async def send_other(self, data: bytes) -> None:
+        self.other_frames += 1
+        await self.to_upstream(data)
+
+    async def to_client(self, data: bytes) -> None:
+        await self.client.send_frame(data, WSMsgType.TEXT)
+
+    async def tell(self, lane: str, event: Json) -> None:
+        await self.to_client(wire.dumps(event | {"stream_id": lane} if lane else event))
+
+    async def refuse(self, lane: str, refusal: Refusal) -> None:
+        await self.tell(lane, {"type": "error", "status": refusal.status, "error": refusal.error})
+
+    async def patiently(self, lane: str, work: Awaitable[T]) -> T:
+        """Keep the client from giving up while it waits for `work`."""
+        loop, seconds = asyncio.get_running_loop(), self.service.settings.keepalive_seconds
+
+        timer: asyncio.TimerHandle
+
+        def remind() -> None:
+            nonlocal timer
+            self.service.tasks.start(self._keep_alive(lane))
+            timer = loop.call_later(seconds, remind)
+
+        timer = loop.call_later(seconds, remind)
+        try:
+            return await work
+        finally:
+            timer.cancel()
+
+    async def _keep_alive(self, lane: str) -> None:
+        # Codex counts only events as signs of life. Other clients may choke on one that they do not know.
+        headers = self.caller.received
+        is_codex = "codex" in (headers.get("originator", "") + headers.get("User-Agent", "")).lower()
+        with contextlib.suppress(ConnectionError):
+            await (self.tell(lane, {"type": "keepalive"}) if is_codex else self.client.ping())

@@ -1,0 +1,47 @@
+"""Steering input that the provider holds for a response, and will add to the chain by itself."""
+
+import contextlib
+
+from cachetools import FIFOCache
+
+from proxy.exchange.chains.resolve import items_of
+from proxy.responses import wire
+from proxy.responses.body import Body
+from proxy.responses.wire import as_object, as_text
+
+_MAX_TARGETS = 64
+
+
+class Steering:
+    def __init__(self) -> None:
+        self._submitted: FIFOCache[str, list[bytes]] = FIFOCache(_MAX_TARGETS)
+        self._accepted: FIFOCache[str, dict[str, bytes]] = FIFOCache(_MAX_TARGETS)
+        self._awaiting_client: FIFOCache[str, bool] = FIFOCache(_MAX_TARGETS)
+
+    def submitted(self, frame: Body) -> None:
+        run = b""  # The provider answers a bad submission too, so it keeps its place.
+        with contextlib.suppress(wire.Unreadable):
+            run = items_of(frame.raw("input"))
+        self._submitted.setdefault(frame.text("previous_response_id"), []).append(run)
+
+    def observe(self, name: str, data: bytes) -> None:
+        """The provider answers a response's submissions in order."""
+        steer = as_object(wire.load_object(data).get("steer"))
+        target, steer_id = as_text(steer.get("previous_response_id")), as_text(steer.get("id"))
+        if name == "response.steer.pending":
+            self._awaiting_client[target] = True
+        elif name == "response.steer.failed" and steer_id in self._accepted.get(target, ()):
+            del self._accepted[target][steer_id]
+        elif waiting := self._submitted.get(target):
+            run = waiting.pop(0)
+            if name == "response.steer.accepted":
+                self._accepted.setdefault(target, {})[steer_id] = run
+
+    def queued(self, target: str) -> bytes:
+        return wire.join(self._accepted.get(target, {}).values())
+
+    def expects_successor(self, target: str) -> bool:
+        return bool(self._accepted.get(target)) and target not in self._awaiting_client
+
+    def applied(self, target: str) -> None:
+        self._accepted.pop(target, None)

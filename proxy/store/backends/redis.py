@@ -1,0 +1,194 @@
+"""The Redis backend, for Redis or Valkey, standalone or cluster."""
+
+import asyncio
+import math
+import time
+from collections import defaultdict
+from collections.abc import Sequence, Set
+
+import msgspec
+from redis.exceptions import NoPermissionError
+
+from proxy.compaction.records import Scope
+from proxy.store.backend import (
+    FORMAT,
+    MAX_SERIES_ENTRIES,
+    SORTS,
+    AccountChange,
+    Record,
+    Slot,
+    StoredAccount,
+    StoreError,
+    scoped_key,
+)
+from proxy.store.backends import redis_scripts as scripts
+from proxy.store.backends.redis_link import Command, RedisLink
+
+_PREFIX = "cpx:"
+_ACCOUNT_PARTS = ("totals", "points", "events", "owns")
+_ADD = scripts.ADD % ", ".join(f"'{sort}'" for sort in ("_time", *SORTS[1:]))
+_ACCOUNTS_AT_ONCE = 16  # which leaves most connections to requests
+_KEYS_AT_ONCE = 500
+
+
+class RedisBackend:
+    shared = True
+
+    def __init__(self, url: str, retention_seconds: float) -> None:
+        self._link = RedisLink(url)
+        self._retention_ms = _ms(retention_seconds)
+
+    async def connect(self) -> None:
+        await self._link.connect()
+        try:
+            version = int(await self.create("format", b"%d" % FORMAT))
+        except NoPermissionError as error:
+            raise StoreError(f"The store's user must be allowed to read and write {_PREFIX}*.") from error
+        if version > FORMAT:
+            raise StoreError(f"The store is in format {version}; this release reads up to {FORMAT}.")
+
+    async def close(self) -> None:
+        await self._link.close()
+
+    async def find(
+        self, scope: Scope, prints: bytes, known: Set[tuple[bytes, str]], key: str
+    ) -> tuple[list[Slot], bytes | None]:
+        keys = (_slots(scope), _PREFIX + (key or scoped_key(scope, "none")))
+        names = b"".join(fingerprint + name.encode() + b";" for fingerprint, name in known)
+        record, *flat = await self._link.script(scripts.FIND, keys, (prints, names, self._retention_ms))
+        slots = [
+            Slot(flat[i], flat[i + 1].decode(errors="replace"), flat[i + 2]) for i in range(0, len(flat), 3)
+        ]
+        return slots, record or None
+
+    async def put_first(self, scope: Scope, slot: Slot, replacing: str) -> bytes:
+        key = _slots(scope) + slot.fingerprint
+        await self._link.commands(self._owning(scope.conversation, [key]))
+        arguments = (slot.name, slot.value, replacing, self._retention_ms)
+        return bytes(await self._link.script(scripts.PUT_FIRST, [key], arguments))
+
+    async def lease(self, scope: Scope, fingerprint: bytes, holder: str, seconds: float) -> bool:
+        key = _slots(scope) + fingerprint
+        return bool(await self._link.script(scripts.LEASE, [key], (holder, _ms(seconds))))
+
+    async def read(self, keys: Sequence[str]) -> list[bytes | None]:
+        # Use keeps a link alive. Other records are written again, or expire sooner by design.
+        renewal = ("PX", self._retention_ms)
+        return await self._link.commands(
+            [
+                ("GETEX", _PREFIX + key, *renewal) if ":link:" in key else ("GET", _PREFIX + key)
+                for key in keys
+            ]
+        )
+
+    async def write(self, records: Sequence[Record]) -> None:
+        writes: list[Command] = []
+        owned = defaultdict(list)
+        for record in records:
+            life = self._retention_ms if record.seconds is None else _ms(record.seconds)
+            writes.append(("SET", _PREFIX + record.key, record.value, *(("PX", life) if life else ())))
+            if record.owner:
+                owned[record.owner].append(_PREFIX + record.key)
+        claims = [command for owner, keys in owned.items() for command in self._owning(owner, keys)]
+        await self._link.commands(claims + writes)
+
+    def _owning(self, owner: str, keys: Sequence[str | bytes]) -> list[Command]:
+        """Sent before the keys are written, so that erasure can find them whatever fails."""
+        owns = _account(owner, "owns")
+        return [("SADD", owns, *keys), ("PEXPIRE", owns, self._retention_ms)]
+
+    async def create(self, key: str, value: bytes) -> bytes:
+        # A full server refuses every SET, even one that would change nothing.
+        if not (stored := await self._link.command("GET", _PREFIX + key)):
+            _, stored = await self._link.commands([("SETNX", _PREFIX + key, value), ("GET", _PREFIX + key)])
+        return bytes(stored or value)
+
+    async def delete(self, key: str) -> None:
+        await self._link.command("UNLINK", _PREFIX + key)
+
+    async def count(self, key: str, amount: float, seconds: float) -> float:
+        return float(await self._link.script(scripts.COUNT, [_PREFIX + key], (amount, _ms(seconds))))
+
+    async def add(self, changes: Sequence[AccountChange], writer: str, batch: int) -> None:
+        listings: list[Command] = []
+        for start in range(0, len(changes), _ACCOUNTS_AT_ONCE):
+            some = changes[start : start + _ACCOUNTS_AT_ONCE]
+            totals = await asyncio.gather(*(self._add(change, writer, batch) for change in some))
+            for change, (seen, *counters) in zip(some, totals, strict=True):
+                scores = zip(SORTS, (float(seen or 0) or time.time(), *counters), strict=True)
+                listings += [("ZADD", _index(sort), score or 0, change.id) for sort, score in scores]
+        await self._link.commands(listings)
+
+    async def _add(self, change: AccountChange, writer: str, batch: int) -> list[bytes | None]:
+        keys = [_account(change.id, part) for part in (*_ACCOUNT_PARTS, f"by:{writer}")]
+        points, events = change.series.get("points", []), change.series.get("events", [])
+        counters = msgspec.json.encode(
+            {name: repr(amount) for name, amount in change.counters.items() if amount}
+        )
+        head = (batch, self._retention_ms, MAX_SERIES_ENTRIES, change.summary, change.summary_time, counters)
+        return list(await self._link.script(_ADD, keys, (*head, len(points), *points, *events)))
+
+    async def accounts(
+        self, sort: str, descending: bool, offset: int, limit: int
+    ) -> list[StoredAccount | None]:
+        order = "ZREVRANGE" if descending else "ZRANGE"
+        names = await self._link.command(order, _index(sort), offset, offset + limit - 1) if limit else []
+        return await self._accounts([name.decode() for name in names])
+
+    async def account(self, account_id: str) -> StoredAccount | None:
+        return (await self._accounts([account_id]))[0]
+
+    async def _accounts(self, account_ids: list[str]) -> list[StoredAccount | None]:
+        hashes = await self._link.commands([("HGETALL", _account(name, "totals")) for name in account_ids])
+        return [_stored(name, fields) for name, fields in zip(account_ids, hashes, strict=True)]
+
+    async def series(self, account_id: str, name: str) -> list[bytes]:
+        return list(await self._link.command("LRANGE", _account(account_id, name), 0, -1))
+
+    async def erase_conversation(self, account_id: str) -> None:
+        await self._unlink(list(await self._link.command("SMEMBERS", _account(account_id, "owns"))))
+        await self._unlink([_account(account_id, part) for part in _ACCOUNT_PARTS])
+        await self._unlist([account_id])
+
+    async def erase_tenant(self, tenant: str) -> None:
+        for name in await self._link.members(_index(SORTS[0]), f"{tenant}-*"):
+            await self.erase_conversation(name.decode())
+        # What outlived its account, or never had one. One scan, because it visits every key.
+        ours = (f"{_PREFIX}{tenant}:".encode(), f"{_PREFIX}account:{{{tenant}-".encode())
+        await self._unlink([key for key in await self._link.keys(f"*{tenant}*") if key.startswith(ours)])
+
+    async def tidy(self) -> int:
+        """Keys expire by themselves, but their entries in the indexes do not."""
+        cutoff = time.time() - self._retention_ms / 1000
+        oldest = ("ZRANGEBYSCORE", _index(SORTS[0]), 0, cutoff, "LIMIT", 0, _KEYS_AT_ONCE)
+        while expired := await self._link.command(*oldest):
+            await self._unlist(expired)
+        return await self._link.used_memory()
+
+    async def _unlink(self, keys: Sequence[str | bytes]) -> None:
+        for start in range(0, len(keys), _KEYS_AT_ONCE):
+            await self._link.commands([("UNLINK", key) for key in keys[start : start + _KEYS_AT_ONCE]])
+
+    async def _unlist(self, account_ids: Sequence[str | bytes]) -> None:
+        await self._link.commands([("ZREM", _index(sort), *account_ids) for sort in reversed(SORTS)])
+
+
+def _stored(account_id: str, fields: dict[bytes, bytes]) -> StoredAccount | None:
+    counters = {name.decode(): float(value) for name, value in fields.items() if not name.startswith(b"_")}
+    return StoredAccount(account_id, counters, fields[b"_summary"]) if fields else None
+
+
+def _ms(seconds: float) -> int:
+    return math.ceil(seconds * 1000)
+
+
+def _slots(scope: Scope) -> bytes:
+    return (_PREFIX + scoped_key(scope, "at:")).encode()
+
+
+def _account(account_id: str, part: str) -> str:
+    return f"{_PREFIX}account:{{{account_id}}}:{part}"
+
+
+def _index(sort: str) -> str:
+    return f"{_PREFIX}accounts:{sort}"

@@ -1,0 +1,177 @@
+"""The SQLite backend: statements run on a thread, and an index in memory spares most requests the trip."""
+
+import asyncio
+import contextlib
+import fcntl
+import mmap
+import os
+import sqlite3
+from collections.abc import Callable, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from proxy.compaction.records import Scope
+from proxy.history.fingerprint import matches, short
+from proxy.store.backend import ACTIVE, AccountChange, Record, Slot, StoredAccount, StoreError
+from proxy.store.backends.sqlite_tables import Tables
+
+T = TypeVar("T")
+
+_STAMP_BYTES = 8
+
+
+class SqliteBackend:
+    shared = False
+
+    def __init__(self, path: Path, retention_seconds: float, max_bytes: int) -> None:
+        self._path = path
+        self._retention_seconds = retention_seconds
+        self._max_bytes = max_bytes
+        self._thread = ThreadPoolExecutor(1, "sqlite")
+        self._tables: Tables | None = None
+        # Which slots exist. Processes that share the file change a mapped stamp when they write
+        # one, so each can tell with no system call that its index is still whole.
+        self._index: dict[int, set[str]] = {}
+        self._stamp: mmap.mmap | bytearray = bytearray(_STAMP_BYTES)
+        self._indexed_at = b""
+        self._used_slots: set[bytes] = set()
+        self._used_records: set[str] = set()
+
+    async def connect(self) -> None:
+        if not self._tables:
+            try:
+                await asyncio.get_running_loop().run_in_executor(self._thread, self._open)
+            except (OSError, sqlite3.Error) as error:
+                raise StoreError(f"The store at {self._path} cannot be opened: {error}") from error
+
+    def _open(self) -> None:
+        with open(f"{self._path}-stamp", "a+b") as file:
+            # SQLite does not wait for the lock that switching to WAL needs, so processes open in turn.
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                file.truncate(_STAMP_BYTES)
+                self._tables = Tables(self._path)
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # The map would keep it.
+            self._stamp = mmap.mmap(file.fileno(), _STAMP_BYTES)
+        self._reindex(self._tables)
+
+    async def close(self) -> None:
+        if self._tables:
+            try:
+                await self._touch()
+            finally:
+                await self._run(Tables.close)
+        self._thread.shutdown(wait=False)
+
+    async def _run(self, statement: Callable[..., T], *args: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, statement, self._tables, *args)
+
+    def _reindex(self, tables: Tables) -> None:
+        if self._stamp[:] != self._indexed_at:
+            with tables.transaction():  # Whoever changed the stamp has then committed.
+                stamp = bytes(self._stamp[:])
+            index: dict[int, set[str]] = {}
+            for fingerprint, name in tables.slot_names():
+                index.setdefault(short(fingerprint), set()).add(name)
+            self._index, self._indexed_at = index, stamp
+
+    def _change(self, tables: Tables, fingerprint: bytes, statement: Callable[..., T], *args: Any) -> T:
+        """Change the slots at `fingerprint`, or with none anywhere, and tell other processes."""
+        with tables.transaction():
+            result, names = statement(tables, *args), tables.names_at(fingerprint)
+            was_whole = self._stamp[:] == self._indexed_at
+            self._stamp[:] = stamp = os.urandom(_STAMP_BYTES)
+        if fingerprint and was_whole:
+            if names:
+                self._index[short(fingerprint)] = names
+            else:
+                self._index.pop(short(fingerprint), None)
+            self._indexed_at = stamp
+        return result
+
+    async def find(
+        self, scope: Scope, prints: bytes, known: Set[tuple[bytes, str]], key: str
+    ) -> tuple[list[Slot], bytes | None]:
+        if self._stamp[:] != self._indexed_at:
+            await self._run(self._reindex)
+        index, places = self._index, []
+        for fingerprint in matches(prints, index.keys()):
+            names = index.get(short(fingerprint), set())
+            places += [(fingerprint, name) for name in names]
+            if any(name.startswith(ACTIVE) for name in names):
+                self._used_slots.add(fingerprint)
+                break
+        if all(place in known for place in places):
+            slots = [Slot(*place, b"") for place in places]
+        else:
+            slots = await self._run(Tables.slots, list(dict(places)), set(known))
+        return slots, (await self.read([key]))[0] if key else None
+
+    async def put_first(self, scope: Scope, slot: Slot, replacing: str) -> bytes:
+        winner: bytes = await self._run(
+            self._change, slot.fingerprint, Tables.put_first, scope.conversation, slot, replacing
+        )
+        return winner
+
+    async def lease(self, scope: Scope, fingerprint: bytes, holder: str, seconds: float) -> bool:
+        arguments = (scope.conversation, fingerprint, holder.encode(), seconds)
+        return bool(await self._run(self._change, fingerprint, Tables.lease, *arguments))
+
+    async def read(self, keys: Sequence[str]) -> list[bytes | None]:
+        values = await self._run(Tables.read, keys)
+        self._used_records.update(key for key, value in zip(keys, values, strict=True) if value)
+        return values
+
+    async def write(self, records: Sequence[Record]) -> None:
+        await self._run(Tables.write, records)
+
+    async def create(self, key: str, value: bytes) -> bytes:
+        return await self._run(Tables.create, key, value)
+
+    async def delete(self, key: str) -> None:
+        await self._run(Tables.delete, key)
+
+    async def count(self, key: str, amount: float, seconds: float) -> float:
+        return await self._run(Tables.count, key, amount, seconds)
+
+    async def add(self, changes: Sequence[AccountChange], writer: str, batch: int) -> None:
+        await self._run(Tables.add, changes, writer, batch)
+
+    async def accounts(
+        self, sort: str, descending: bool, offset: int, limit: int
+    ) -> list[StoredAccount | None]:
+        return await self._run(Tables.accounts, sort, descending, offset, limit)
+
+    async def account(self, account_id: str) -> StoredAccount | None:
+        return await self._run(Tables.account, account_id)
+
+    async def series(self, account_id: str, name: str) -> list[bytes]:
+        return await self._run(Tables.series, account_id, name)
+
+    async def erase_conversation(self, account_id: str) -> None:
+        await self._run(self._erase, account_id, account_id)
+
+    async def erase_tenant(self, tenant: str) -> None:
+        await self._run(self._erase, f"{tenant}-", f"{tenant}-~")
+
+    def _erase(self, tables: Tables, first_owner: str, last_owner: str) -> None:
+        self._change(tables, b"", Tables.erase, first_owner, last_owner)
+        tables.shrink_file()
+
+    async def tidy(self) -> int:
+        def expire(tables: Tables) -> int:
+            if tables.expire(self._retention_seconds, self._max_bytes):
+                self._change(tables, b"", Tables.size)
+            tables.shrink_file()
+            return tables.size()
+
+        with contextlib.suppress(sqlite3.OperationalError):  # A full disk must not stop expiry.
+            await self._touch()
+        return await self._run(expire)
+
+    async def _touch(self) -> None:
+        used = self._used_slots, self._used_records
+        self._used_slots, self._used_records = set(), set()
+        await self._run(Tables.touch, *used)
