@@ -160,4 +160,6 @@ def without_reasoning(items: list[Item]) -> list[Item]:
 def without_id(item: Item) -> Item:
     if not item.id or item.type not in _ID_IS_OPTIONAL:
         return item
-    return item.changed_to({name: value for name, value in item.value().items() if name != "id"})
+    bare = item.changed_to({name: value for name, value in item.value().items() if name != "id"})
+    bare.is_whole = item.is_whole
+    return bare

@@ -22,6 +22,8 @@ class Item:
     hidden_tokens: int
     images: int
     unmeasured: bool
+    handle: int = 0  # in the client's history; none for reasoning and for what the client never saw
+    is_whole: bool = True  # it says all that the original does
 
     @classmethod
     def read(cls, raw: wire.Bytes, wrappers: tuple[str, ...] = WRAPPERS, size: Size | None = None) -> "Item":
@@ -51,7 +53,7 @@ class Item:
         return wire.as_object(wire.loads(self.raw))
 
     def changed_to(self, value: Json) -> "Item":
-        return replace(Item.of(value), kind=self.kind)
+        return replace(Item.of(value), kind=self.kind, handle=self.handle, is_whole=False)
 
 
 def total(items: list[Item]) -> int:
