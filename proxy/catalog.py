@@ -1,16 +1,28 @@
 """Windows and prices from the data bundled with genai-prices. Its updater is never started."""
 
+import ipaddress
 import re
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
 
 # These models' windows include 128,000 tokens that only output may use.
-_RESERVES_OUTPUT = re.compile(r"gpt-[5-9]")
+_RESERVES_OUTPUT = re.compile(r"(?:^|openai\.)gpt-[5-9]")
 _RESERVED_OUTPUT = 128_000
+# As in openai.gpt-5.6-luna, or us.anthropic.claude-sonnet-4-5-20250929-v1:0.
+_BEDROCK_ID = re.compile(
+    r"(?:[a-z-]+\.)?(?:openai|anthropic|amazon|meta|mistral|deepseek|qwen|google|xai|zai|moonshotai|nvidia)"
+    r"\.([a-z].*)"
+)
+# Ollama's tags, as in deepseek-r1:7b, and the marks of weights on a disk.
+_LOCAL_NAME = re.compile(r":(?:latest|[\w.-]*\d[bm]\b)|gguf|[-_.:](?:i?q\d(?:_|$)|awq|gptq|mlx|\dbit)")
+# Anyone can serve these, so the name alone does not say who does.
+_OPEN_WEIGHTS = re.compile(r"gpt-oss|deepseek|glm|kimi|minimax|stral|[mp]ixtral|qwen|llama|gemma|command-")
+_LOCAL_DOMAINS = (".localhost", ".local", ".internal", ".lan", ".svc")
 
 
 def load() -> Any:
@@ -21,24 +33,51 @@ def load() -> Any:
 
 
 @lru_cache(maxsize=512)
-def _find(model: str) -> "ModelInfo | None":
-    # Gateways put the vendor first, as in openai/gpt-5.
+def is_local(model: str, upstream: str = "") -> bool:
+    """A private address alone proves nothing: a gateway to a hosted model has one too."""
+    name = model.lower()
+    if name.startswith("ft:") or name.endswith("cloud") or _BEDROCK_ID.match(name.rpartition("/")[2]):
+        return False
+    return bool(_LOCAL_NAME.search(name[-200:]) or (_OPEN_WEIGHTS.search(name) and _is_private(upstream)))
+
+
+def _is_private(upstream: str) -> bool:
+    host = urlsplit(upstream).hostname or ""
     try:
-        found: ModelInfo = load().find_provider_model(model.rpartition("/")[2], None, None, None)[1]
+        return not ipaddress.ip_address(host).is_global
+    except ValueError:
+        return bool(host) and ("." not in host or host.endswith(_LOCAL_DOMAINS))
+
+
+@lru_cache(maxsize=512)
+def _find(model: str, upstream: str) -> "ModelInfo | None":
+    if is_local(model, upstream):
+        return None
+    # Gateways put the vendor first, as in openai/gpt-5.
+    name = model.rpartition("/")[2]
+    if bedrock := _BEDROCK_ID.match(name):
+        return _listed(name, "aws") or _listed(bedrock[1], None)
+    return _listed(name, None)
+
+
+def _listed(name: str, provider: str | None) -> "ModelInfo | None":
+    try:
+        found: ModelInfo = load().find_provider_model(name, None, provider, None)[1]
     except LookupError:
         return None
     return found
 
 
-def max_input(model: str) -> int | None:
-    found = _find(model)
+def max_input(model: str, upstream: str = "") -> int | None:
+    found = _find(model, upstream)
     if not found or not found.context_window:
         return None
-    reserves = _RESERVES_OUTPUT.match(found.id) and found.context_window >= 400_000
+    reserves = _RESERVES_OUTPUT.search(found.id) and found.context_window >= 400_000
     return found.context_window - (_RESERVED_OUTPUT if reserves else 0)
 
 
-def prices(model: str) -> Any:
+def prices(model: str, upstream: str = "", service_tier: str = "") -> Any:
     """Today's `ModelPrice`, or None."""
-    found = _find(model)
-    return found.get_prices(datetime.now(UTC)) if found else None
+    found = _find(model, upstream)
+    context = {"service_tier": service_tier} if service_tier else None
+    return found.get_prices(datetime.now(UTC), context) if found else None

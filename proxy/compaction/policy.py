@@ -38,12 +38,16 @@ class Prices(Section, frozen=True):
     long_context_above: Count = 0
     long_context_input_factor: Price = 2
     long_context_output_factor: Price = 1.5
+    cache_write_12h: Price | None = None
+    service_tiers: dict[str, Price] = {}  # what a request costs in each, as a multiple
 
 
 class Model(Section, frozen=True):
     context_window: Tokens | None = None
     comp_hash: str = ""
     prices: Prices | None = None
+    cache: Literal["prefix", "breakpoints", "local", "none"] | None = None
+    cache_seconds: Timeout | None = None
 
 
 class Policy(Section, frozen=True):

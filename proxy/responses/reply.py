@@ -17,6 +17,7 @@ _FINAL_STATES = frozenset({"completed", "incomplete", "failed", "cancelled"})
 _MARKERS = (b'.completed"', b'.incomplete"', b'.failed"', b'output_item.done"', b'"error"', b"\\u00")
 
 _BYTES_PER_ITEM = 200  # in memory, beyond its text
+_LONGEST_TIER = 32
 
 
 class Usage(msgspec.Struct, frozen=True):
@@ -26,6 +27,8 @@ class Usage(msgspec.Struct, frozen=True):
     output: int = 0
     reasoning: int = 0
     estimated: bool = False
+    cache_write_12h: int = 0  # the part of `cache_write` that is kept for 12 hours
+    service_tier: str = ""  # empty for the standard one
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(
@@ -35,6 +38,8 @@ class Usage(msgspec.Struct, frozen=True):
             self.output + other.output,
             self.reasoning + other.reasoning,
             self.estimated or other.estimated,
+            self.cache_write_12h + other.cache_write_12h,
+            self.service_tier or other.service_tier,
         )
 
 
@@ -50,6 +55,7 @@ class _Response(msgspec.Struct):
     input_transformations: Any = None
     previous_response_id: Any = None
     max_output_tokens: Any = None
+    service_tier: Any = None
 
 
 class Event(msgspec.Struct):
@@ -128,7 +134,7 @@ class Reply:
     def _take_response(self, response: _Response, state: str) -> None:
         self.id = as_text(response.id) or self.id
         self.state = state
-        self.usage = _read_usage(response.usage)
+        self.usage = _read_usage(response.usage, as_text(response.service_tier))
         final = [item for item in as_list(response.output) if isinstance(item, dict)]
         # Some backends leave the final `output` empty, and a resumed stream lacks the first items.
         self.output = self.output if len(self.output) >= len(final) else final
@@ -149,17 +155,21 @@ class Reply:
         )
 
 
-def _read_usage(usage: Any) -> Usage | None:
+def _read_usage(usage: Any, service_tier: str) -> Usage | None:
     if not isinstance(usage, dict) or not (total := as_count(usage.get("input_tokens"))):
         return None
     details = as_object(usage.get("input_tokens_details"))
     cached = min(total, as_count(details.get("cached_tokens")))
+    written = min(total - cached, as_count(details.get("cache_write_tokens")))
+    lifetimes = as_object(details.get("cache_write_tokens_details"))
     return Usage(
         input=total,
         cached=cached,
-        cache_write=min(total - cached, as_count(details.get("cache_write_tokens"))),
+        cache_write=written,
         output=as_count(usage.get("output_tokens")),
         reasoning=as_count(as_object(usage.get("output_tokens_details")).get("reasoning_tokens")),
+        cache_write_12h=min(written, as_count(lifetimes.get("ttl_12h_tokens"))),
+        service_tier="" if service_tier in ("auto", "default") else service_tier[:_LONGEST_TIER],
     )
 
 

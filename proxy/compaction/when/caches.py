@@ -1,0 +1,87 @@
+"""What is known of a model's prompt cache. Prices are multiples of the price of plain input."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from proxy import catalog
+from proxy.compaction.policy import Model
+from proxy.compaction.prices import prices_of, read_price, write_price
+from proxy.responses.body import Body
+from proxy.responses.wire import as_object
+
+_GPT_VERSION = re.compile(r"(?<![a-z])gpt-(\d)(?:\.(\d\d?))?(?!\d)")
+_MINUTE = 60
+
+
+@dataclass(slots=True, frozen=True)
+class Cache:
+    kind: str
+    seconds: float  # for which an unused prompt stays
+    read: float
+    write: float  # of input that misses
+    output: float
+    long_context_above: int = 0
+    long_context_factor: float = 1
+    takes_breakpoints: bool = False  # explicit ones
+    withholds_reasoning: bool = False  # all that follows an edit
+
+    @property
+    def hits_any_prefix(self) -> bool:
+        return self.kind != "breakpoints"
+
+
+_TYPICAL = {
+    "prefix": Cache("prefix", 10 * _MINUTE, read=0.1, write=1, output=6),
+    "breakpoints": Cache("breakpoints", 30 * _MINUTE, read=0.1, write=1.25, output=6),
+    # Every token is paid in full on every call, so a cut loses nothing.
+    "none": Cache("none", math.inf, read=1, write=1, output=4),
+    # The price is time. A miss is read at full cost, a kept token only slows the writing a little,
+    # and the prompt stays until another takes its place.
+    "local": Cache("local", math.inf, read=0.02, write=1, output=20),
+}
+
+
+def cache_of(
+    model: str, models: Mapping[str, Model], request: Body | None = None, upstream: str = ""
+) -> Cache:
+    """`request` may ask for a longer lifetime. `upstream` is the provider's URL."""
+    configured, prices = models.get(model) or Model(), prices_of(model, models, upstream)
+    found = _GPT_VERSION.search(model.lower())
+    version = (int(found[1]), int(found[2] or 0)) if found else (0, 0)
+    if configured.cache:
+        kind: str = configured.cache
+    elif not prices and catalog.is_local(model, upstream):
+        kind = "local"
+    elif prices and read_price(prices) >= prices.input:
+        kind = "none" if prices.input else "local"
+    elif version >= (5, 6) or (prices and write_price(prices) > prices.input):
+        kind = "breakpoints"
+    else:
+        kind = "prefix"
+
+    cache = _TYPICAL[kind]
+    is_explicit = kind == "breakpoints" and (version >= (5, 6) or configured.cache is not None)
+    options = as_object(request.get("prompt_cache_options")) if request else {}
+    for_12_hours = is_explicit and options.get("ttl") == "12h"
+    if for_12_hours:
+        cache = replace(cache, seconds=12 * 60 * _MINUTE, write=2 * cache.write)
+    elif kind == "prefix" and request and request.text("prompt_cache_retention") == "24h":
+        cache = replace(cache, seconds=30 * _MINUTE)  # in practice, whatever the name says
+    if prices and prices.input and kind != "local":
+        cache = replace(
+            cache,
+            output=prices.output / prices.input,
+            long_context_above=prices.long_context_above,
+            long_context_factor=prices.long_context_input_factor,
+        )
+        if kind != "none" and prices.cached is not None:
+            write = write_price(prices, for_12_hours=for_12_hours)
+            cache = replace(cache, read=prices.cached / prices.input, write=write / prices.input)
+    return replace(
+        cache,
+        seconds=configured.cache_seconds or cache.seconds,
+        takes_breakpoints=is_explicit,
+        withholds_reasoning=version >= (6, 2),
+    )
