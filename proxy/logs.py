@@ -17,7 +17,7 @@ class _Formatter(logging.Formatter):
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         message = record.getMessage()
         if record.exc_info and record.exc_info[1]:
-            message += f": {faults.describe(record.exc_info[1])}"
+            message += f": {faults.trace(record.exc_info[1])}"
         if self._as_json:
             line = {"time": time, "level": record.levelname.lower(), "message": message}
             return json.dumps(line | getattr(record, "fields", {}))
