@@ -49,7 +49,14 @@ def scoped_key(scope: Scope, name: str) -> str:
 
 
 class Backend(Protocol):
-    shared: bool
+    shared: bool  # over a network, so it may be slow or down
+
+    @property
+    def has_company(self) -> bool:
+        """Whether another process may use it. If none does, what memory holds is current."""
+
+    async def look_for_company(self, may_have_left: bool) -> None:
+        """Bring `has_company` up to date. It turns false only here, with `may_have_left`."""
 
     async def connect(self) -> None: ...
 

@@ -65,7 +65,7 @@ class Chains:
     @property
     def may_lack_links(self) -> bool:
         """Whether a link that cannot be found may be one that an outage has kept from us."""
-        return self._vault.backend.shared and self._vault.has_failed_lately
+        return self._vault.backend.has_company and self._vault.has_failed_lately
 
     def cached(self, tenant: str, response_id: str) -> Link | None:
         return self._cache.get(_key(tenant, response_id))
@@ -86,9 +86,9 @@ class Chains:
             if not link.ancestors:
                 return Chain(head, [leading or b"", *reversed(runs)])
             name = link.ancestors[0]
-            parent = (local.get(name) if local else None) or fetched.get(name) or self.cached(tenant, name)
+            parent = (local.get(name) if local else None) or fetched.get(name) or self._final(tenant, name)
             if not parent:
-                fetched = await self._fetch(tenant, [n for n in link.ancestors if not self.cached(tenant, n)])
+                fetched = await self._fetch(tenant, [n for n in link.ancestors if not self._final(tenant, n)])
                 if not (parent := fetched.get(name)):
                     break
             link = parent
@@ -100,14 +100,13 @@ class Chains:
         self._cache[key] = link
         sealed = await offload(link.memory > _INLINE_BYTES, self._vault.seal, link, key)
         self._vault.write_later(Record(key, sealed, owner))
-        # Another replica may get the next request, and no provider can stand in for a response of ours.
-        if self._vault.backend.shared or not link.is_upstream:
-            await self._vault.write_now([key])
+        # Another process may get the next request, and no provider can stand in for a response of ours.
+        if self._vault.backend.has_company or not link.is_upstream:
+            await self._write_with_ancestors(tenant, link)
         elif is_chained:
             # One link lost in a crash would hide the whole history, which then could not be compacted.
-            keys = [key, *(_key(tenant, name) for name in link.ancestors)]
             with suppress(TimeoutError):
-                await within(_LOCKED_SECONDS, self._vault.write_now(keys))
+                await within(_LOCKED_SECONDS, self._write_with_ancestors(tenant, link))
 
     async def delete(self, tenant: str, response_id: str) -> None:
         """Raises Unavailable."""
@@ -119,13 +118,21 @@ class Chains:
 
     async def get(self, tenant: str, response_id: str) -> Link | None:
         cached = self.cached(tenant, response_id)
-        if cached and not self._vault.backend.shared:
+        if cached and not self._vault.backend.has_company:
             return cached
-        # Another replica may have deleted or replaced it.
+        # Another process may have deleted or replaced it.
         try:
             return (await self._read(tenant, [response_id])).get(response_id)
         except Unavailable:
             return cached
+
+    async def _write_with_ancestors(self, tenant: str, link: Link) -> None:
+        await self._vault.write_now([_key(tenant, name) for name in (link.id, *link.ancestors)])
+
+    def _final(self, tenant: str, response_id: str) -> Link | None:
+        """From memory, unless it is a background response, which another process may have seen end."""
+        link = self.cached(tenant, response_id)
+        return None if link and link.unbooked else link
 
     async def _fetch(self, tenant: str, response_ids: list[str]) -> dict[str, Link]:
         try:
@@ -135,8 +142,10 @@ class Chains:
 
     async def _read(self, tenant: str, response_ids: list[str]) -> dict[str, Link]:
         keys = [_key(tenant, response_id) for response_id in response_ids]
-        links = {}
-        for key, sealed in zip(keys, await self._vault.read(keys), strict=True):
+        links, values = {}, await self._vault.read(keys)
+        if not all(values) and await self._vault.catch_up():
+            values = await self._vault.read(keys)
+        for key, sealed in zip(keys, values, strict=True):
             if link := await offload(len(sealed or b"") > _INLINE_BYTES, self._vault.open, sealed, key, Link):
                 links[link.id] = self._cache[key] = link
             else:

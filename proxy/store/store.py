@@ -8,15 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from proxy import faults
+from proxy.config import Settings
 from proxy.store.accounts import Accounts
 from proxy.store.backend import Backend, StoreError
 from proxy.store.backends.sqlite import SqliteBackend
 from proxy.store.chains import Chains
 from proxy.store.checkpoints import Checkpoints
 from proxy.store.keyring import Keyring, local_secret
-from proxy.store.vault import Unavailable, Vault
+from proxy.store.vault import FLUSH_SECONDS, Unavailable, Vault
 
-_FLUSH_SECONDS = 0.5
+_DEFAULTS = Settings()
 _TIDY_SECONDS = 60
 _ERASE_SECONDS = 600  # On Redis, erasing a tenant scans every key.
 
@@ -28,10 +29,10 @@ class Store:
         *,
         secret: str = "",
         other_secrets: Sequence[str] = (),
-        retention_days: float = 30,
-        max_bytes: int = 2 << 30,
-        cache_bytes: int = 192 << 20,
-        seconds: float = 0.25,
+        retention_days: float = _DEFAULTS.retention_days,
+        max_bytes: int = _DEFAULTS.store_max_bytes,
+        cache_bytes: int = _DEFAULTS.cache_bytes,
+        seconds: float = _DEFAULTS.store_seconds,
     ) -> None:
         """Raises StoreError."""
         retention = retention_days * 86_400
@@ -91,11 +92,13 @@ class Store:
         await self.vault.flush()
 
     async def erase_conversation(self, account_id: str) -> None:
+        await self.vault.catch_up()
         await self.flush()
         await self.vault.ask(self.vault.backend.erase_conversation, account_id, seconds=_ERASE_SECONDS)
         self._forget(account_id)
 
     async def erase_tenant(self, tenant: str) -> None:
+        await self.vault.catch_up()
         await self.flush()
         await self.vault.ask(self.vault.backend.erase_tenant, tenant, seconds=_ERASE_SECONDS)
         self._forget(f"{tenant}-")
@@ -104,14 +107,22 @@ class Store:
         self.checkpoints.forget(owner_prefix)
         self.chains.forget()
 
+    async def _look_for_company(self, may_have_left: bool) -> None:
+        backend = self.vault.backend
+        had_company = backend.has_company
+        await backend.look_for_company(may_have_left)
+        if had_company and not backend.has_company:
+            self.chains.forget()  # Memory is trusted from now on, and the others may have deleted links.
+
     async def _keep_up(self) -> None:
         tidy_at = 0.0
         while True:
-            await asyncio.sleep(_FLUSH_SECONDS)
+            await asyncio.sleep(FLUSH_SECONDS)
             try:
                 is_due = time.monotonic() >= tidy_at
                 if is_due or not self.vault.is_up:
                     await self.vault.connect()
+                await self._look_for_company(is_due)
                 # Before the flush, which a full disk fails until something has expired.
                 if is_due and self.vault.is_up:
                     tidy_at = time.monotonic() + self._tidy_seconds

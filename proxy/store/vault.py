@@ -1,5 +1,6 @@
 """The backend behind encryption, a time-out and a write queue. No fault of the store escapes."""
 
+import asyncio
 import logging
 import math
 import time
@@ -19,6 +20,7 @@ T = TypeVar("T")
 log = logging.getLogger("proxy")
 
 PATIENT_SECONDS = 10.0  # for work that no request waits on
+FLUSH_SECONDS = 0.5
 _CONNECT_SECONDS = 2.0
 _COMPLAINT_SECONDS = 60
 _RECOVERY_SECONDS = 30  # for every replica to reconnect and write what it has queued
@@ -44,6 +46,7 @@ class Vault:
         self._complaints_until = 0.0
         self._queue: dict[str, Record] = {}
         self._queued_bytes = 0
+        self._caught_up_at = -math.inf
 
     @property
     def has_failed_lately(self) -> bool:
@@ -58,6 +61,8 @@ class Vault:
         try:
             if not self.is_up:
                 await within(seconds, self.backend.connect())
+                if self.backend.has_company and not self.backend.shared:
+                    self._caught_up_at = time.monotonic() + 2 * FLUSH_SECONDS
             await within(seconds, self.keyring.load(self.backend))
         except StoreError:
             self.is_up = False
@@ -71,6 +76,15 @@ class Vault:
             log.info("the store is answering again")
         self.is_up, self._failures = True, 0
         return True
+
+    async def catch_up(self) -> bool:
+        """A process that had the file to itself until we came has records in its queue: wait for them.
+
+        Returns whether there was anything to wait for.
+        """
+        if (seconds := self._caught_up_at - time.monotonic()) > 0:
+            await asyncio.sleep(seconds)
+        return seconds > 0
 
     def complain(self, complaint: str) -> None:
         """Count the fault, and log it unless the log has just had the same."""
@@ -152,6 +166,7 @@ class Vault:
             return None
 
     async def delete(self, key: str) -> None:
+        await self.catch_up()
         self._dequeue(key)
         await self.ask(self.backend.delete, key)
 

@@ -32,7 +32,7 @@ _KEYS_AT_ONCE = 500
 
 
 class RedisBackend:
-    shared = True
+    shared = has_company = True
 
     def __init__(self, url: str, retention_seconds: float) -> None:
         self._link = RedisLink(url)
@@ -46,6 +46,9 @@ class RedisBackend:
             raise StoreError(f"The store's user must be allowed to read and write {_PREFIX}*.") from error
         if version > FORMAT:
             raise StoreError(f"The store is in format {version}; this release reads up to {FORMAT}.")
+
+    async def look_for_company(self, may_have_left: bool) -> None:
+        pass
 
     async def close(self) -> None:
         await self._link.close()

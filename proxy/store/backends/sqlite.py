@@ -6,14 +6,15 @@ import fcntl
 import mmap
 import os
 import sqlite3
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from proxy.compaction.records import Scope
 from proxy.history.fingerprint import matches, short
 from proxy.store.backend import ACTIVE, AccountChange, Record, Slot, StoredAccount, StoreError
+from proxy.store.backends.sqlite_company import Company
 from proxy.store.backends.sqlite_tables import Tables
 
 T = TypeVar("T")
@@ -37,6 +38,25 @@ class SqliteBackend:
         self._indexed_at = b""
         self._used_slots: set[bytes] = set()
         self._used_records: set[str] = set()
+        self._company: Company | None = None
+        self._others_wrote = False  # since the company was last counted
+
+    @property
+    def has_company(self) -> bool:
+        return bool(self._company)
+
+    async def look_for_company(self, may_have_left: bool) -> None:
+        if self._company is None:
+            return
+        # Version 0.1.0 does not announce itself, and is known only by its writing.
+        if await self._run(Tables.was_written_by_others):
+            self._company.notice()
+            self._others_wrote = True
+        if may_have_left:
+            if self._company and not self._others_wrote:
+                with contextlib.suppress(BlockingIOError), self._turn(fcntl.LOCK_NB):
+                    self._company.recount()
+            self._others_wrote = False
 
     async def connect(self) -> None:
         if not self._tables:
@@ -46,18 +66,28 @@ class SqliteBackend:
                 raise StoreError(f"The store at {self._path} cannot be opened: {error}") from error
 
     def _open(self) -> None:
-        with open(f"{self._path}-stamp", "a+b") as file:
-            # SQLite does not wait for the lock that switching to WAL needs, so processes open in turn.
-            fcntl.flock(file, fcntl.LOCK_EX)
-            try:
-                file.truncate(_STAMP_BYTES)
-                self._tables = Tables(self._path)
-            finally:
-                fcntl.flock(file, fcntl.LOCK_UN)  # The map would keep it.
+        # SQLite does not wait for the lock that switching to WAL needs, so processes open in turn.
+        with self._turn() as file:
+            file.truncate(_STAMP_BYTES)
+            self._tables = Tables(self._path)
             self._stamp = mmap.mmap(file.fileno(), _STAMP_BYTES)
+            self._company = Company(Path(f"{self._path}-company"))
+            self._company.recount()
         self._reindex(self._tables)
 
+    @contextlib.contextmanager
+    def _turn(self, flags: int = 0) -> Iterator[BinaryIO]:
+        with open(f"{self._path}-stamp", "a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | flags)
+            try:
+                yield file
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # A map would keep it.
+
     async def close(self) -> None:
+        if self._company is not None:
+            self._company.leave()
+            self._company = None
         if self._tables:
             try:
                 await self._touch()

@@ -64,6 +64,15 @@ class Tables:
         self._db.execute("PRAGMA journal_mode = WAL")
         if version < FORMAT:
             self._db.executescript(f"BEGIN IMMEDIATE; {_SCHEMA} COMMIT;")
+        self._version = self._data_version()
+
+    def was_written_by_others(self) -> bool:
+        """Since this was last asked."""
+        before, self._version = self._version, self._data_version()
+        return before != self._version
+
+    def _data_version(self) -> int:
+        return int(self._db.execute("PRAGMA data_version").fetchone()[0])
 
     def close(self) -> None:
         self._db.close()
