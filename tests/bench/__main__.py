@@ -11,19 +11,20 @@ import uvloop
 from tests.bench import measures, peers
 from tests.bench.measures import KB, MB
 from tests.bench.targets import Bench, is_installed
+from tests.integration.release import RELEASE_COMMAND
 
-BARE, OURS = "bare forwarder", "proxy"
-PARTS = ("cpu", "latency", "throughput", "events", "websocket", "cold", "crowd", "start")
+BARE, OURS, RELEASE = "bare forwarder", "proxy", "last release"
+PARTS = ("cpu", "latency", "throughput", "events", "websocket", "cold", "crowd", "start", "release")
 
 
 def show(title, figures):
     print(f"\n{title}\n  " + "; ".join(f"{name} {value:,.2f}" for name, value in figures.items()), flush=True)
 
 
-def judge(what, value, *, at_most=None, at_least=None):
+def judge(what, value, *, at_most=None, at_least=None, digits=2):
     met = value <= at_most if at_least is None else value >= at_least
     goal = f"at most {at_most:g}" if at_least is None else f"at least {at_least:g}"
-    print(f"  {'met   ' if met else 'MISSED'} {what}: {value:,.2f} ({goal})", flush=True)
+    print(f"  {'met   ' if met else 'MISSED'} {what}: {value:,.{digits}f} ({goal})", flush=True)
 
 
 async def compare(bench, session, parts, with_peers):
@@ -75,6 +76,20 @@ async def compare(bench, session, parts, with_peers):
             judge("proxy / LiteLLM", rates[OURS] / rates["LiteLLM"], at_least=20)
 
 
+async def against_release(bench, session, rounds):
+    if not RELEASE_COMMAND.exists():
+        return print(
+            "\nThe last release is not installed, so it is left out. `make integration` installs it."
+        )
+    await bench.direct()
+    pair = [await bench.proxy(), await bench.release()]
+    await asyncio.sleep(measures.WARM_UP_SECONDS)
+    for title, size in (("400 KB", 400 * KB), ("4 MB", 4 * MB)):
+        cpu = await measures.cpu_per_request(session, pair, size, rounds)
+        show(f"CPU ms a request at {title}, beside the last release", cpu)
+        judge("CPU a request ÷ the release's", cpu[OURS] / cpu[RELEASE], at_most=1.05, digits=3)
+
+
 async def alone(bench, session, parts):
     """Each of these gets a new proxy, so that peak memory is its own."""
     await bench.direct()
@@ -110,6 +125,9 @@ async def main(options):
             if set(parts) & set(PARTS[:5]):
                 with contextlib.ExitStack() as stack:
                     await compare(Bench(stack, folder), session, parts, options.peers)
+            if "release" in parts:
+                with contextlib.ExitStack() as stack:
+                    await against_release(Bench(stack, folder), session, options.release_rounds)
             with contextlib.ExitStack() as stack:
                 await alone(Bench(stack, folder), session, parts)
 
@@ -120,6 +138,9 @@ if __name__ == "__main__":
         "--peers", action="store_true", help="install LiteLLM and Headroom, and compare with them"
     )
     parser.add_argument("--only", nargs="+", choices=PARTS)
+    parser.add_argument(
+        "--release-rounds", type=int, default=40, metavar="N", help="turns each, beside the last release"
+    )
     options = parser.parse_args()
     if options.peers:
         peers.install()

@@ -31,11 +31,12 @@ class Cpu:
 async def cpu_per_request(session, targets, size, rounds, store=False):
     """In ms. A conversation's first request, which is cold, is measured elsewhere."""
     cpu, conversation = Cpu(), None
-    for _ in range(rounds):
+    for number in range(rounds):
         if not conversation or size < MB:
             conversation = Conversation(size - 15 * KB, store)
         first, *bodies = [conversation.next_body() for _ in range(ROUND + 1 if size < MB else 21)]
-        for target in targets:
+        turn = number % len(targets)  # so that none is always first
+        for target in targets[turn:] + targets[:turn]:
             await ask(session, target, first)
             with cpu.of(target):
                 for body in bodies:

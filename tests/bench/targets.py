@@ -14,6 +14,7 @@ from pathlib import Path
 import aiohttp
 import psutil
 
+from tests.integration.release import RELEASE_COMMAND
 from tests.support.process import COMMAND, free_port
 
 ROOT = Path(__file__).parents[2]
@@ -89,14 +90,17 @@ class Bench:
             "bare forwarder", port, sys.executable, "-m", "tests.bench.forwarder", port, origin
         )
 
-    async def proxy(self, name="proxy", store=None):
+    async def proxy(self, name="proxy", store=None, command=COMMAND):
         port, admin = free_port(), free_port()
         flags = ["--upstream", self.upstream, "--port", port, "--admin-port", admin, "--strategy", "summary"]
         flags += ["--store", store or self.folder / f"{port}.db"]
         env = {"COMPACTION_PROXY_SECRET": "5e" * 32}
         return await self.start(
-            name, port, COMMAND, "serve", *flags, env=env, probe=f"http://127.0.0.1:{admin}/readyz"
+            name, port, command, "serve", *flags, env=env, probe=f"http://127.0.0.1:{admin}/readyz"
         )
+
+    async def release(self):
+        return await self.proxy("last release", command=RELEASE_COMMAND)
 
     async def proxy_on_valkey(self):
         port = free_port()
