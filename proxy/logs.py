@@ -21,8 +21,11 @@ class _Formatter(logging.Formatter):
         if self._as_json:
             line = {"time": time, "level": record.levelname.lower(), "message": message}
             return json.dumps(line | getattr(record, "fields", {}))
-        plain = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in message)
-        return f"{time} {record.levelname:<7} {plain}"
+        return f"{time} {record.levelname:<7} {printable(message)}"
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def configure(log_format: str, level: str, stream: TextIO) -> None:

@@ -59,11 +59,12 @@ def run(path: str | None, log_file: Any, command: tuple[str, ...], **flags: Any)
     with one_line_errors():
         config = configuration(path, flags | own)
         is_chosen = flags["upstream"] or os.environ.get(f"{PREFIX}UPSTREAM")
-        if not is_chosen and config.upstreams[DEFAULT_UPSTREAM].url == DEFAULT_URL:
+        is_named = bool(is_chosen) or config.upstreams[DEFAULT_UPSTREAM].url != DEFAULT_URL
+        if not is_named:
             own["upstream"] = usual_upstream(list(command), os.environ) or None
             config = configuration(path, flags | own)
         logs.configure(config.settings.log_format, config.settings.log_level, log_file)
-        sys.exit(run_loop(run_command(config, list(command))))
+        sys.exit(run_loop(run_command(config, list(command), is_named)))
 
 
 @main.command()

@@ -32,6 +32,12 @@ _PROXY_OPTIONS = (
         "--store", metavar="URL", help="A SQLite path, or redis://… [default: in your state folder]"
     ),
     click.option("--log-format", metavar="NAME", help="text, json. [default: text]"),
+    click.option(
+        "--show-summaries",
+        is_flag=True,
+        default=None,
+        help="Show what replaces a history in the API and the page.",
+    ),
     config_option,
 )
 

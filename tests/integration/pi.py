@@ -33,8 +33,3 @@ class Pi:
         command = [*launcher, "pi", "--model", f"{self.provider}/{MODEL}", "--print", *arguments, task]
         self.result = await run(*command, env=self.env, cwd=self.workspace)
         return self.result.stdout.strip()
-
-    @property
-    def own_compactions(self):
-        lines = [line for file in self.folder.rglob("*.jsonl") for line in file.read_text().splitlines()]
-        return [json.loads(line)["type"] for line in lines].count("compaction")

@@ -1,7 +1,7 @@
 """The unmodified pi and opencode, set up by hand, through the installed proxy."""
 
 from tests.integration.opencode import Opencode
-from tests.integration.pages import shell_page
+from tests.integration.pages import own_summary_requests, shell_page
 from tests.integration.pi import Pi
 from tests.integration.tool_loop import DONE, ToolLoop, assert_carried
 from tests.standin import Provider
@@ -18,7 +18,7 @@ async def test_pi_through_several_windows_and_a_resumed_session(tmp_path):
         pi = Pi(tmp_path, proxy.url, window=WINDOW, compaction={"enabled": False})
         assert [await pi.turn(), await pi.turn("--continue")] == [DONE, DONE]
         await assert_carried(provider, proxy, provider.reply, windows=4)
-        assert pi.own_compactions == 0
+        assert own_summary_requests(provider) == []
 
 
 async def test_opencode_through_several_windows(tmp_path):

@@ -1,0 +1,82 @@
+"""What `run` tells the user once the command has ended."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+from proxy.accounting.metrics import PREFIX, Metrics
+from proxy.store.accounts import Summary
+from proxy.store.store import Store
+from proxy.store.vault import Unavailable
+
+_NEWEST_ACCOUNTS = 200
+_MAX_NAMED = 3
+
+
+class _Advice(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.lines: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_advice = getattr(record, "fields", {}).get("event") == "advice"
+        if is_advice and record.getMessage() not in self.lines:
+            self.lines.append(record.getMessage())
+
+
+@contextlib.contextmanager
+def gathered_advice() -> Iterator[list[str]]:
+    """The terminal is the command's until it ends, and the log usually goes nowhere."""
+    log, handler = logging.getLogger("proxy"), _Advice()
+    log.addHandler(handler)
+    try:
+        yield handler.lines
+    finally:
+        log.removeHandler(handler)
+
+
+def if_unused(metrics: Metrics) -> list[str]:
+    for family in metrics.registry.collect():
+        if family.name == f"{PREFIX}requests" and any(sample.value for sample in family.samples):
+            return []
+    return ["No request arrived. If the command called a model, it did so without the proxy."]
+
+
+async def outgrown(store: Store, since: float) -> list[str]:
+    try:
+        await store.flush()
+        accounts = await store.accounts.page("last_seen", True, 0, _NEWEST_ACCOUNTS)
+    except Unavailable:
+        return [
+            "The store did not answer, so it is not known whether a conversation has outgrown its window."
+        ]
+    lines = [line for account in accounts if account and (line := _if_outgrown(account.summary, since))]
+    if (more := len(lines) - _MAX_NAMED) > 0:
+        lines[_MAX_NAMED:] = [f"The same holds for {_so_many(more, 'more conversation')}."]
+    return lines
+
+
+def _if_outgrown(summary: Summary, since: float) -> str:
+    latest, window = summary.latest, summary.context_window
+    if not latest or latest.time < since or not 0 < window < latest.history_tokens:
+        return ""
+    return (
+        f"Conversation {summary.label!r} now needs the proxy to resume: its {latest.history_tokens:,} tokens "
+        f"have outgrown the window of {window:,}. Resume it through `compaction-proxy run`."
+    )
+
+
+def account(totals: dict[str, float]) -> list[str]:
+    n = {name: round(amount) for name, amount in totals.items()}
+    overhead = n["compaction_input"] + n["compaction_output"]
+    estimated = f" ({n['estimated_requests']:,} with estimated usage)" if n["estimated_requests"] else ""
+    return [
+        f"{_so_many(n['requests'], 'request')}{estimated}, {n['input']:,} input tokens "
+        f"({n['cached']:,} cached), {n['output']:,} output tokens",
+        f"{_so_many(n['compactions'], 'compaction')}, which used "
+        f"{overhead:,} tokens; {n['tokens_saved']:,} history tokens not sent",
+    ]
+
+
+def _so_many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
