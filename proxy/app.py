@@ -1,57 +1,99 @@
-"""What all requests share."""
+"""Builds the parts, and hands each only what it needs."""
 
 import asyncio
-
-from cachetools import TTLCache
+from functools import partial
 
 from proxy.accounting.books import Books
 from proxy.background import Tasks
 from proxy.compaction.engine import Engine
+from proxy.compaction.learned.support import Support
+from proxy.compaction.learned.windows import Windows
+from proxy.compaction.learning import Learner
+from proxy.compaction.matching import Matcher
+from proxy.compaction.ports import HookRunner
+from proxy.compaction.run.compactor import Compactor
 from proxy.compaction.run.hooks import Hooks
-from proxy.config import Config
+from proxy.compaction.run.jobs import Jobs
+from proxy.compaction.run.staging import Stage
+from proxy.config import Config, Settings
 from proxy.exchange.admission import Admission
+from proxy.exchange.chains.fetching import Fetcher
+from proxy.exchange.chains.resolve import Resolver
+from proxy.exchange.chains.stored import StoredResponse
+from proxy.exchange.driver import Driver
+from proxy.exchange.exchange import Exchange
+from proxy.exchange.modes.held import HeldHistory
+from proxy.exchange.modes.holding import Holding
+from proxy.exchange.modes.own import OwnCompaction
+from proxy.exchange.modes.whole import WholeHistory
+from proxy.exchange.settling import Settler
 from proxy.history.memo import Memo
+from proxy.server.http.handler import Handler
+from proxy.server.lifecycle import Lifecycle
 from proxy.server.outbound import Outbound
+from proxy.server.upstream import Upstreams
+from proxy.server.websocket.session import Sockets
 from proxy.store.store import Store
 
-_TRUSTED_SECONDS = 600
 
+class RequestPath:
+    """All that lies between a transport and the store."""
 
-class Service:
-    def __init__(self, config: Config, store: Store) -> None:
-        self.config = config  # replaced on reload
-        self.settings = settings = config.settings  # as at start
-        self.store = store
-        self.tasks = Tasks("observing")
-        self.books = Books(store, self.tasks)
-        self.outbound = Outbound(settings)
-        self.memo = Memo(settings.memo_bytes, settings.context_wrappers)
+    def __init__(self, settings: Settings, store: Store, run_hook: HookRunner) -> None:
+        checkpoints, chains, cipher = store.checkpoints, store.chains, store.vault.keyring.cipher
+        wrappers = settings.context_wrappers
         self.admission = Admission(settings)
-        self.engine = Engine(
-            store.checkpoints,
-            self.books,
-            Hooks(self.outbound.call_webhook),
-            wrappers=settings.context_wrappers,
-            max_side_calls=settings.max_side_calls,
-            lease_seconds=settings.lease_seconds,
-            unused_after_seconds=settings.unused_after_seconds,
+        self.tasks = Tasks("observing")
+        self.books = books = Books(store, self.tasks)
+        self.jobs = jobs = Jobs(checkpoints, books, settings.lease_seconds, settings.unused_after_seconds)
+
+        windows, support = Windows(), Support(checkpoints)
+        matcher = Matcher(checkpoints, windows)
+        stage = Stage(matcher, windows, books, wrappers, settings.max_side_calls)
+        engine = Engine(matcher, jobs, Compactor(checkpoints, books, support, stage, run_hook))
+        learner = Learner(checkpoints, windows, matcher, engine)
+
+        max_bytes = self.admission.max_body_bytes
+        resolver = Resolver(Memo(settings.memo_bytes, wrappers), chains, cipher, max_bytes)
+        holding = Holding(windows, settings.hold_seconds)
+        whole = WholeHistory(matcher, engine, learner, holding)
+        held = HeldHistory(matcher, windows, support, resolver, Fetcher(max_bytes), chains, books, holding)
+        own = OwnCompaction(whole, matcher, chains, cipher)
+        settler = Settler(matcher, learner, jobs, books, chains)
+        self.exchange = Exchange(resolver, whole, held, own, settler, support, windows, books)
+        self.driver = Driver(self.tasks, settings.hold_seconds, settings.silence_seconds, max_bytes)
+
+
+class App:
+    """The request path, behind sockets."""
+
+    def __init__(self, config: Config, store: Store) -> None:
+        self.store, self.lifecycle, self.outbound = store, Lifecycle(config), Outbound(config.settings)
+        self.path = path = RequestPath(config.settings, store, Hooks(self.outbound.call_webhook))
+        self.books, self.admission = books, admission = path.books, path.admission
+        self.handler = Handler(
+            self.lifecycle,
+            admission,
+            store.vault.keyring,
+            Upstreams(self.outbound),
+            books,
+            path.driver,
+            path.exchange,
+            partial(StoredResponse, store.chains, store.vault, books),
+            Sockets(self.lifecycle, books, path.tasks, path.driver, path.exchange, admission.max_body_bytes),
         )
-        self.accepted_credentials: TTLCache[bytes, bool] = TTLCache(100_000, _TRUSTED_SECONDS)
-        self.unfetchable_chains: TTLCache[str, bool] = TTLCache(10_000, _TRUSTED_SECONDS)
-        self.is_ready = True
-        self.stopping = asyncio.Event()
         self._watch_gauges()
 
     def _watch_gauges(self) -> None:
-        metrics, store, settings = self.books.metrics, self.store, self.settings
+        metrics, store, admission = self.books.metrics, self.store, self.admission
         store.vault.on_answer = lambda operation, seconds: metrics.observe(
             "store_seconds", (operation,), seconds
         )
-        metrics.watch("requests_in_flight", lambda: self.admission.requests)
-        metrics.watch("requests_in_flight_limit", lambda: settings.max_requests)
-        metrics.watch("in_flight_bytes", lambda: self.admission.bytes)
-        metrics.watch("in_flight_limit_bytes", lambda: settings.max_bytes_in_flight)
-        metrics.watch("compactions_running", lambda: len(self.engine.jobs.tasks))
+        metrics.watch("requests_in_flight", lambda: admission.requests)
+        metrics.watch("requests_in_flight_limit", lambda: admission.max_requests)
+        metrics.watch("in_flight_bytes", lambda: admission.bytes)
+        metrics.watch("in_flight_limit_bytes", lambda: admission.max_bytes)
+        metrics.watch("compactions_running", lambda: len(self.path.jobs.tasks))
         metrics.watch("unsaved_checkpoints", lambda: store.checkpoints.unsaved)
         metrics.watch("store_up", lambda: store.vault.is_up)
         metrics.watch("store_bytes", lambda: store.size)

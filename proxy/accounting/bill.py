@@ -5,13 +5,13 @@ docs/monitoring.md states the method. Where it has to guess, it guesses against 
 
 from dataclasses import dataclass
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from proxy.accounting.prices import cost
-from proxy.compaction.engine import Plan
 from proxy.compaction.policy import Prices
 from proxy.compaction.ports import Turn
 from proxy.compaction.records import Checkpoint
+from proxy.compaction.when.plan import Plan
 from proxy.responses.reply import Usage
 
 # Codex compacts at 90% of this, also on models that take more, and keeps about a tenth.
@@ -29,7 +29,7 @@ class Entry(Struct, frozen=True, kw_only=True, gc=False):
     cohort: str
     context_window: int
     limit: int
-    window: int = 0  # its number
+    generation: int = field(default=0, name="window")
     tokens_saved: int = 0
     previous_sent: int = 0  # by the branch's last request
     previous_history: int = 0
@@ -47,7 +47,7 @@ def entry_of(turn: Turn, plan: Plan) -> Entry:
         cohort=turn.cohort,
         context_window=plan.window.tokens,
         limit=limit,
-        window=plan.checkpoint.report.window if plan.checkpoint else 0,
+        generation=plan.generation,
         tokens_saved=max(0, plan.tokens_saved),
         previous_sent=last.tokens if last else 0,
         previous_history=last.history_tokens if last else 0,

@@ -73,7 +73,7 @@ class Books:
         metrics, now = self.metrics, time.time()
         who = self.who(entry.model, entry.team, entry.cohort, accepted=True)
         point = Point(
-            now, usage.input + entry.tokens_saved, usage.input, usage.cached, entry.limit, entry.window
+            now, usage.input + entry.tokens_saved, usage.input, usage.cached, entry.limit, entry.generation
         )
         summary = Summary(
             label=entry.label,
@@ -88,7 +88,7 @@ class Books:
         )
         metrics.observe("context_tokens", who, usage.input)
         metrics.observe("context_utilisation_ratio", who, usage.input / entry.context_window)
-        if entry.window:
+        if entry.generation:
             metrics.add("checkpoint_hits", who)
         if entry.prefix_break:
             metrics.add("prefix_breaks", (*who, entry.prefix_break))

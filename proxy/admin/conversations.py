@@ -14,7 +14,7 @@ from proxy.compaction.records import Scope
 from proxy.config import explain
 from proxy.responses.errors import Refusal
 from proxy.responses.wire import Json
-from proxy.store.accounts import TOTALS, Account, Event
+from proxy.store.accounts import TOTALS, Account, Event, Point
 from proxy.store.store import Store
 
 _ID = re.compile(r"[0-9a-f]{20}-[0-9a-f]{16}")
@@ -96,7 +96,7 @@ class Conversations:
     async def detail(self, id_or_label: str) -> Json:
         account, accounts = await self.find(id_or_label), self.store.accounts
         return _overview(account) | {
-            "points": [msgspec.structs.asdict(point) for point in await accounts.points(account.id)],
+            "points": [_point(point) for point in await accounts.points(account.id)],
             "checkpoints": [
                 await self._checkpoint(account, event) for event in await accounts.events(account.id)
             ],
@@ -156,6 +156,10 @@ def figures(counters: dict[str, float]) -> Json:
     }
 
 
+def _point(point: Point) -> Json:
+    return dict(zip(Point.__struct_encode_fields__, msgspec.structs.astuple(point), strict=True))
+
+
 def _overview(account: Account) -> Json:
     summary, latest = account.summary, account.summary.latest
     return {
@@ -168,7 +172,7 @@ def _overview(account: Account) -> Json:
         "last_seen": latest.time if latest else None,
         "context_window": summary.context_window,
         "limit": latest.limit if latest else 0,
-        "window": latest.window if latest else 0,
+        "window": latest.generation if latest else 0,
         "history_tokens": latest.history_tokens if latest else 0,
         "sent_tokens": latest.sent_tokens if latest else 0,
     } | figures(account.counters)

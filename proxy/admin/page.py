@@ -45,7 +45,7 @@ def problem(refusal: Refusal) -> str:
 
 def _conversation(detail: Json) -> str:
     installed = [each["installed_at"] for each in detail["checkpoints"] if each["installed_at"]]
-    chart = render_chart([Point(**point) for point in detail["points"]], installed)
+    chart = render_chart([Point(*point.values()) for point in detail["points"]], installed)
     return render("conversation.html", conversation=detail, chart=chart)
 
 

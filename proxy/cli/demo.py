@@ -10,7 +10,7 @@ from pathlib import Path
 import aiohttp
 import click
 
-from proxy.cli.runtime import Running, running
+from proxy.cli.runtime import Listening, running
 from proxy.config import ConfigError, Settings, load_config
 from proxy.demo.agent import work
 from proxy.demo.provider import simulated_provider
@@ -47,7 +47,7 @@ async def demo(admin_port: str | None, seconds: float | None) -> None:
 
 async def _start_proxy(
     stack: contextlib.AsyncExitStack, upstream: str, folder: Path, admin_port: str | None
-) -> Running:
+) -> Listening:
     flags = {
         "upstream": upstream,
         "supports": {"trigger": False, "compact": False},
@@ -68,7 +68,7 @@ async def _start_proxy(
     return await stack.enter_async_context(running(load_config(None, flags | {"admin_port": 0}, {})))
 
 
-async def _run_agents(session: aiohttp.ClientSession, proxy: Running) -> None:
+async def _run_agents(session: aiohttp.ClientSession, proxy: Listening) -> None:
     async with asyncio.TaskGroup() as group:
         for task in TASKS:
             group.create_task(work(session, proxy.url, task, click.echo))

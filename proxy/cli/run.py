@@ -33,8 +33,8 @@ async def run_command(config: Config, command: list[str], is_upstream_named: boo
             except OSError as error:
                 print(f"Cannot run {command[0]!r}: {error.strerror}.", file=sys.stderr)
                 return 127 if isinstance(error, FileNotFoundError) else 126
-            outgrown = await parting.outgrown(proxy.service.store, began)
-    books = proxy.service.books
+            outgrown = await parting.outgrown(proxy.app.store, began)
+    books = proxy.app.books
     _say(*advice, *parting.if_unused(books.metrics), *outgrown, *parting.account(books.totals))
     return status if status >= 0 else 128 - status
 

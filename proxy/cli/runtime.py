@@ -10,7 +10,6 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeVar
 
 import uvloop
@@ -18,10 +17,9 @@ from aiohttp import web
 
 from proxy import catalog, faults
 from proxy.admin.app import admin_app
-from proxy.app import Service
+from proxy.app import App
 from proxy.config import Config, ConfigError
 from proxy.history.tokens import count_text
-from proxy.server.handler import handle
 from proxy.store.store import Store
 
 T = TypeVar("T")
@@ -34,8 +32,8 @@ _CLOSING_SECONDS = 0.5
 
 
 @dataclass(slots=True)
-class Running:
-    service: Service
+class Listening:
+    app: App
     url: str = ""
     admin_url: str = ""
 
@@ -47,7 +45,7 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
 
 
 @contextlib.asynccontextmanager
-async def running(config: Config) -> AsyncIterator[Running]:
+async def running(config: Config) -> AsyncIterator[Listening]:
     """Raises ConfigError or StoreError."""
     settings = config.settings
     _allow_open_files(2 * settings.max_requests + 1024)
@@ -63,15 +61,15 @@ async def running(config: Config) -> AsyncIterator[Running]:
     async with contextlib.AsyncExitStack() as stack:
         await store.open()
         stack.push_async_callback(store.close)
-        proxy = Running(service := Service(config, store))
-        stack.push_async_callback(service.outbound.close)
-        faults.listeners.append(service.books.fault)
-        stack.callback(faults.listeners.remove, service.books.fault)
+        proxy = Listening(app := App(config, store))
+        stack.push_async_callback(app.outbound.close)
+        faults.listeners.append(app.books.fault)
+        stack.callback(faults.listeners.remove, app.books.fault)
 
-        admin = admin_app(settings, store, service.books.metrics, lambda: service.is_ready)
+        admin = admin_app(settings, store, app.books.metrics, lambda: app.lifecycle.is_ready)
         admin_runner = web.AppRunner(admin, access_log=None, shutdown_timeout=_CLOSING_SECONDS)
         server = web.Server(
-            partial(handle, service),
+            app.handler,
             handler_cancellation=True,
             auto_decompress=False,
             keepalive_timeout=_IDLE_SECONDS,
@@ -90,8 +88,8 @@ async def running(config: Config) -> AsyncIterator[Running]:
 
         # Not a daemon: one that is inside the tokenizer when Python exits aborts the process.
         threading.Thread(target=_warm_up).start()
-        stack.callback(asyncio.create_task(_keep_up(service)).cancel)
-        stack.push_async_callback(_drain, service, runner)
+        stack.callback(asyncio.create_task(_keep_up(app)).cancel)
+        stack.push_async_callback(_drain, app, runner)
         yield proxy
 
 
@@ -121,25 +119,25 @@ def _warm_up() -> None:
     gc.freeze()  # What is loaded by now stays, and need not be traversed again and again.
 
 
-async def _keep_up(service: Service) -> None:
+async def _keep_up(app: App) -> None:
     while True:
         await asyncio.sleep(_UPKEEP_SECONDS)
-        await service.engine.jobs.count_unused()
+        await app.path.jobs.count_unused()
 
 
-async def _drain(service: Service, runner: web.BaseRunner) -> None:
+async def _drain(app: App, runner: web.BaseRunner) -> None:
     clock = asyncio.get_running_loop().time
-    service.is_ready = False
-    await asyncio.sleep(service.settings.drain_seconds)  # for load balancers to notice
-    service.stopping.set()
-    deadline = clock() + service.settings.grace_seconds
+    app.lifecycle.is_ready = False
+    await asyncio.sleep(app.lifecycle.config.settings.drain_seconds)  # for load balancers to notice
+    app.lifecycle.stopping.set()
+    deadline = clock() + app.lifecycle.config.settings.grace_seconds
     for site in runner.sites:
         await site.stop()
-    await _until(lambda: not service.admission.requests, deadline)
-    if service.admission.requests:
-        log.warning("the grace period is over; ending %d requests", service.admission.requests)
+    await _until(lambda: not app.admission.requests, deadline)
+    if app.admission.requests:
+        log.warning("the grace period is over; ending %d requests", app.admission.requests)
     await runner.cleanup()
-    for tasks in (service.engine.jobs.tasks, service.tasks):
+    for tasks in (app.path.jobs.tasks, app.path.tasks):
         await tasks.finish(max(_CLOSING_SECONDS, deadline - clock()))
 
 

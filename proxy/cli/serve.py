@@ -13,7 +13,7 @@ from typing import NamedTuple
 from yarl import URL
 
 from proxy import faults
-from proxy.app import Service
+from proxy.app import App
 from proxy.cli.runtime import running
 from proxy.config import DEFAULT_UPSTREAM, Config, ConfigError
 
@@ -55,14 +55,14 @@ async def serve(config: Config, load: Callable[[], Config]) -> None:
             print(f"Base URL for your client: {proxy.url}  (forwarding to {upstream})")
             print(f"Conversations and metrics: {proxy.admin_url}")
             sys.stdout.flush()
-        watcher = asyncio.create_task(_follow(proxy.service, load, hangup, versions))
+        watcher = asyncio.create_task(_follow(proxy.app, load, hangup, versions))
         await stop.wait()
         watcher.cancel()
-        log.info("stopping; %d requests are in flight", proxy.service.admission.requests)
+        log.info("stopping; %d requests are in flight", proxy.app.admission.requests)
 
 
 async def _follow(
-    service: Service, load: Callable[[], Config], hangup: asyncio.Event, seen: list[_Version | None]
+    app: App, load: Callable[[], Config], hangup: asyncio.Event, seen: list[_Version | None]
 ) -> None:
     """Polls, because a ConfigMap changes by swapping a link, which file watchers miss."""
     before, problem = seen, ""
@@ -70,7 +70,7 @@ async def _follow(
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_WATCH_SECONDS):
                 await hangup.wait()
-        files = service.config.files
+        files = app.lifecycle.config.files
         now = _versions(files)
         # An editor empties a file before it writes it, so wait until it has stopped changing.
         is_settled, before = now == before, now
@@ -86,21 +86,21 @@ async def _follow(
                 raise ConfigError(f"{files[0]} is empty.")
             config = await asyncio.to_thread(load)
             if _versions(files) == now:  # Otherwise we may have read half a file, and will look again.
-                _apply(service, config)
+                _apply(app, config)
                 problem = ""
         except ConfigError as error:
             if is_news or str(error) != problem:
                 faults.survived("config", f"keeping the previous configuration: {error}")
-                service.books.metrics.add("config_reloads", ("rejected",))
+                app.books.metrics.add("config_reloads", ("rejected",))
             problem = str(error)
 
 
-def _apply(service: Service, config: Config) -> None:
-    old, new = service.settings, config.settings
+def _apply(app: App, config: Config) -> None:
+    old, new = app.lifecycle.config.settings, config.settings
     if changed := [name for name in old.__struct_fields__ if getattr(old, name) != getattr(new, name)]:
         log.warning("these settings take effect at the next start: %s", ", ".join(changed))
-    service.config = dataclasses.replace(config, settings=old)
-    service.books.metrics.add("config_reloads", ("applied",))
+    app.lifecycle.config = dataclasses.replace(config, settings=old)
+    app.books.metrics.add("config_reloads", ("applied",))
     log.info("reloaded the configuration")
 
 

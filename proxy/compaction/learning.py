@@ -1,86 +1,109 @@
-"""What an accepted request teaches: the branch's size, the model's window, and when to prepare."""
+"""What the provider's answer teaches: the branch's size, the model's window, and when to prepare."""
 
 import asyncio
+from collections.abc import Iterator
 from dataclasses import replace
 
-from proxy.compaction.engine import Engine, Plan
-from proxy.compaction.learned.windows import SMALLEST_GUESSED_WINDOW
-from proxy.compaction.ports import Turn
+from proxy.compaction.engine import Engine
+from proxy.compaction.learned.windows import SMALLEST_GUESSED_WINDOW, Windows
+from proxy.compaction.matching import Matcher
+from proxy.compaction.ports import CheckpointStore, Turn
 from proxy.compaction.records import Mark
+from proxy.compaction.when.plan import Plan
+from proxy.compaction.when.triggers import CIPHERTEXT_REFUSED, OVERFLOW, Cause
 from proxy.history.tokens import measure_item
-from proxy.responses.errors import Overflow
+from proxy.responses.errors import Overflow, ProviderError
 from proxy.responses.items import HOSTED_TYPES, WRAPPERS, Kind, classify, text_of
 from proxy.responses.reply import Reply, Usage
 from proxy.responses.wire import Json, as_text
 
 
-async def learn(
-    engine: Engine, turn: Turn, plan: Plan, reply: Reply, *, recorded_as: str, may_prepare: bool
-) -> Usage:
-    """Returns the usage to book: as reported, or else estimated."""
-    history, position = turn.history, plan.position
-    usage = reply.usage or await _estimated_usage(engine, turn, plan, reply)
-    tokens, estimated = usage.input, usage.estimated
-    kinds = {classify(item, WRAPPERS) for item in reply.output}
-    # Usage sums every pass of a response that ran hosted tools or compacted, so it is no size.
-    if Kind.COMPACTION in kinds or any(item.get("type") in HOSTED_TYPES for item in reply.output):
-        tokens, estimated = min(tokens, (await engine.count(turn, plan)).tokens), True
-    elif engine.windows.hidden_overflow(turn, turn.model, reply):
-        engine.windows.refused(turn, turn.model, Overflow(tokens=tokens), None)
-    elif not estimated:
-        engine.windows.accepted(turn, turn.model, tokens)
-        if true_size := await _size_if_truncated(engine, turn, plan, usage):
-            engine.windows.refused(turn, turn.model, Overflow(window=tokens), None)
-            tokens, estimated = true_size, True
+class Learner:
+    def __init__(self, store: CheckpointStore, windows: Windows, matcher: Matcher, engine: Engine) -> None:
+        self._store, self._windows, self._matcher, self._engine = store, windows, matcher, engine
 
-    mark = Mark(
-        fingerprint=history.fingerprint(len(history)),
-        count=len(history),
-        checkpoint_id=position.checkpoint_id,
-        tokens=tokens,
-        output_tokens=usage.output,
-        estimated=estimated,
-        history_tokens=tokens + plan.tokens_saved,
-        prefill=position.mark.prefill if position.mark else tokens,
-        context_bytes=history.context_bytes(),
-        context_digest=history.context_digest(),
-        model=turn.model,
-        comp_hash=turn.comp_hash,
-        recorded_as=recorded_as,
-    )
-    if turn.scope.family:
-        engine.store.keep_mark(turn.scope, mark, position.last)
-    if history.outline.last_opaque >= 0 or not position.last:
-        _note_output_sizes(engine, turn, reply.output, usage)
-    # With no call to answer the turn has ended, and there may be no next one.
-    if may_prepare and tokens + usage.output >= plan.limits.early and Kind.CALL in kinds:
-        engine.prepare(
-            turn, replace(plan, position=replace(position, mark=mark, marked=len(history)), estimate=None)
+    async def accepted(
+        self, turn: Turn, plan: Plan, reply: Reply, *, recorded_as: str, may_prepare: bool
+    ) -> Usage:
+        """Returns the usage to book: as reported, or else estimated."""
+        history, position = turn.history, plan.position
+        usage = reply.usage or await self._estimated_usage(turn, plan, reply)
+        kinds = {classify(item, WRAPPERS) for item in reply.output}
+        tokens, estimated = await self._size_of_request(turn, plan, reply, usage, Kind.COMPACTION in kinds)
+        mark = Mark(
+            fingerprint=history.fingerprint(len(history)),
+            count=len(history),
+            checkpoint_id=position.checkpoint_id,
+            tokens=tokens,
+            output_tokens=usage.output,
+            estimated=estimated,
+            history_tokens=tokens + plan.tokens_saved,
+            prefill=position.mark.prefill if position.mark else tokens,
+            context_bytes=history.context_bytes(),
+            context_digest=history.context_digest(),
+            model=turn.model,
+            comp_hash=turn.comp_hash,
+            recorded_as=recorded_as,
         )
-    return usage
+        if turn.scope.family:
+            self._store.keep_mark(turn.scope, mark, position.last)
+        if history.outline.last_opaque >= 0 or not position.last:
+            for item_id, size in _output_sizes(reply.output, usage):
+                self._matcher.output_sizes[turn.scope.tenant, item_id] = size
+        # With no call to answer the turn has ended, and there may be no next one.
+        if may_prepare and tokens + usage.output >= plan.limits.early and Kind.CALL in kinds:
+            marked = replace(position, mark=mark, marked=len(history))
+            self._engine.prepare(turn, replace(plan, position=marked, estimate=None))
+        return usage
+
+    async def refused(self, turn: Turn, plan: Plan, error: ProviderError) -> Cause | None:
+        """Returns a cause if a compaction could cure the refusal."""
+        if error.refused_ciphertext and plan.checkpoint and plan.checkpoint.has_ciphertext:
+            return Cause(CIPHERTEXT_REFUSED, plain=True)
+        if not (overflow := error.overflow):
+            return None
+        estimate = await self._matcher.estimate(turn, plan)
+        self._windows.refused(turn, turn.model, overflow, None if estimate.unmeasured else estimate.tokens)
+        window = await self._windows.of(turn, turn.model)
+        # Whatever we counted, the request was larger than the window.
+        return Cause(OVERFLOW, refused_tokens=overflow.tokens or max(estimate.tokens, window.tokens + 1))
+
+    async def _size_of_request(
+        self, turn: Turn, plan: Plan, reply: Reply, usage: Usage, has_compacted: bool
+    ) -> tuple[int, bool]:
+        """In tokens, and whether that is an estimate."""
+        windows, tokens = self._windows, usage.input
+        # Usage sums every pass of a response that ran hosted tools or compacted, so it is no size.
+        if has_compacted or any(item.get("type") in HOSTED_TYPES for item in reply.output):
+            return min(tokens, (await self._matcher.estimate(turn, plan)).tokens), True
+        if windows.hidden_overflow(turn, turn.model, reply):
+            windows.refused(turn, turn.model, Overflow(tokens=tokens), None)
+        elif not usage.estimated:
+            windows.accepted(turn, turn.model, tokens)
+            if true_size := await self._size_if_truncated(turn, plan, usage):
+                windows.refused(turn, turn.model, Overflow(window=tokens), None)
+                return true_size, True
+        return tokens, usage.estimated
+
+    async def _estimated_usage(self, turn: Turn, plan: Plan, reply: Reply) -> Usage:
+        written = await asyncio.to_thread(lambda: sum(measure_item(item).tokens for item in reply.output))
+        return Usage((await self._matcher.estimate(turn, plan)).tokens, output=written, estimated=True)
+
+    async def _size_if_truncated(self, turn: Turn, plan: Plan, usage: Usage) -> int:
+        """Ollama drops old messages and says nothing: the history grows, and its usage does not."""
+        mark, history = plan.position.mark, turn.history
+        if not mark or plan.window.source in ("configured", "listed") or len(history) <= mark.count:
+            return 0
+        has_stopped_growing = SMALLEST_GUESSED_WINDOW <= usage.input <= mark.tokens
+        if not has_stopped_growing or history.body.text("truncation") == "auto":
+            return 0
+        if Kind.COMPACTION in history.outline.kinds or (plan.checkpoint and plan.checkpoint.has_ciphertext):
+            return 0
+        estimate = await self._matcher.count(turn, replace(plan.position, mark=None))
+        return estimate.tokens if estimate.visible > usage.input * 1.3 else 0
 
 
-async def _estimated_usage(engine: Engine, turn: Turn, plan: Plan, reply: Reply) -> Usage:
-    written = await asyncio.to_thread(lambda: sum(measure_item(item).tokens for item in reply.output))
-    return Usage((await engine.count(turn, plan)).tokens, output=written, estimated=True)
-
-
-async def _size_if_truncated(engine: Engine, turn: Turn, plan: Plan, usage: Usage) -> int:
-    """Ollama drops old messages and says nothing: the history grows, and its usage does not."""
-    mark, history = plan.position.mark, turn.history
-    if not mark or plan.window.source in ("configured", "listed") or len(history) <= mark.count:
-        return 0
-    if not SMALLEST_GUESSED_WINDOW <= usage.input <= mark.tokens or history.body.text("truncation") == "auto":
-        return 0
-    kinds = history.outline.kinds
-    if Kind.COMPACTION in kinds or (plan.checkpoint and plan.checkpoint.has_ciphertext):
-        return 0
-    afresh = replace(plan, position=replace(plan.position, mark=None), estimate=None)
-    estimate = await engine.count(turn, afresh)
-    return estimate.tokens if estimate.visible > usage.input * 1.3 else 0
-
-
-def _note_output_sizes(engine: Engine, turn: Turn, output: list[Json], usage: Usage) -> None:
+def _output_sizes(output: list[Json], usage: Usage) -> Iterator[tuple[str, int]]:
     """Share the reported output among its items: reasoning evenly, the rest by length."""
     thoughts = [item for item in output if item.get("type") == "reasoning"]
     others = [item for item in output if item.get("type") != "reasoning"]
@@ -93,4 +116,4 @@ def _note_output_sizes(engine: Engine, turn: Turn, output: list[Json], usage: Us
     ]
     for item, size in zip(thoughts + others, sizes, strict=True):
         if item_id := as_text(item.get("id"))[:128]:
-            engine.output_sizes[turn.scope.tenant, item_id] = size
+            yield item_id, size

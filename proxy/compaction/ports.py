@@ -1,6 +1,6 @@
 """What compaction needs from the world, and the request as compaction sees it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -11,6 +11,8 @@ from proxy.responses.reply import Reply, Usage
 from proxy.responses.wire import Json
 
 Feature = Literal["trigger", "compact", "context_management"]
+# Counts so many bytes as in flight, even once the request has gone, until its result is called.
+Pin = Callable[[int], Callable[[], None]]
 _NO_SETTINGS = Model()
 
 
@@ -43,8 +45,9 @@ class Turn:
     policy: Policy
     models: Mapping[str, Model]
     provider: Provider
-    label: str = ""
-    cohort: str = "on"
+    label: str
+    cohort: str
+    pin: Pin
 
     def settings_of(self, model: str) -> Model:
         return self.models.get(model, _NO_SETTINGS)
@@ -58,7 +61,7 @@ class Turn:
 class Found:
     """What the store holds along a history, from its longest active checkpoint on."""
 
-    active: list[Checkpoint] = field(default_factory=list)  # one key's generations, newest first
+    active: list[Checkpoint] = field(default_factory=list)  # one fingerprint's revisions, newest first
     prepared: list[Checkpoint] = field(default_factory=list)
     leases: list[str] = field(default_factory=list)  # their holders
     mark: Mark | None = None
@@ -77,9 +80,9 @@ class CheckpointStore(Protocol):
 
     def keep_mark(self, scope: Scope, mark: Mark, replacing: Mark | None) -> None: ...
 
-    async def recall(self, name: str) -> bool | None: ...
+    async def fact(self, name: str) -> bool | None: ...
 
-    def remember(self, name: str, fact: bool, seconds: float) -> None: ...
+    def keep_fact(self, name: str, fact: bool, seconds: float) -> None: ...
 
 
 class Books(Protocol):

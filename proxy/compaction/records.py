@@ -1,8 +1,11 @@
-"""What compaction stores. Fields may be added with defaults; any other change needs a new FORMAT."""
+"""What compaction stores. Fields may be added with defaults; any other change needs a new FORMAT.
+
+A `name` is what the store, the API and hooks have always called a field.
+"""
 
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from proxy.responses.reply import Usage
 
@@ -46,10 +49,10 @@ class Report(Struct, kw_only=True):
     kept: dict[str, int] = {}
     dropped: dict[str, int] = {}
     context_window: int = 0
-    window: int = 0  # its number
-    window_id: str = ""
-    previous_window_id: str = ""
-    first_window_id: str = ""
+    generation: int = field(default=0, name="window")  # how many compactions the branch has had
+    generation_id: str = field(default="", name="window_id")
+    previous_generation_id: str = field(default="", name="previous_window_id")
+    first_generation_id: str = field(default="", name="first_window_id")
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True):
@@ -58,7 +61,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     format: int
     fingerprint: bytes
     covered: int
-    generation: int
+    revision: int = field(name="generation")  # among the checkpoints at this fingerprint
     base_id: str  # the checkpoint in force when this one was made
     replacement: bytes  # a run of items
     replacement_tokens: int
@@ -68,8 +71,8 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     ledger: Ledger = Ledger()
     summary: str = ""
     has_ciphertext: bool = False
-    notices: tuple[str, ...] = ()  # those already inserted in this window
-    prefix_tokens: int = 0  # with notices: what the window that they continue began with
+    notices: tuple[str, ...] = ()  # those already inserted in this generation
+    prefix_tokens: int = 0  # with notices: what the generation that they continue began with
     ticket: str = ""  # of the write that made it active
 
     @property
@@ -87,7 +90,7 @@ class Mark(Struct, frozen=True, kw_only=True, gc=False):
     output_tokens: int
     estimated: bool
     history_tokens: int
-    prefill: int  # the size of this window's first request
+    prefill: int  # the size of this generation's first request
     context_bytes: int
     context_digest: bytes
     model: str

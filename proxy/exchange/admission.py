@@ -1,6 +1,7 @@
 """Bounds on what is in flight. Beyond them a request is refused, and the process lives."""
 
 import asyncio
+from collections.abc import Callable
 
 from proxy.config import Settings
 from proxy.responses.errors import Refusal
@@ -27,13 +28,13 @@ class Admission:
 
 
 class Ticket:
-    """One request's share, given back when it ends."""
+    """One request's share, given back when it ends and no compaction holds its history any more."""
 
-    __slots__ = ("_admission", "bytes")
+    __slots__ = ("_admission", "_counted", "_pinned", "bytes")
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
-        self.bytes = 0
+        self.bytes = self._pinned = self._counted = 0
 
     def __enter__(self) -> "Ticket":
         if self._admission.requests >= self._admission.max_requests:
@@ -49,9 +50,17 @@ class Ticket:
         self._admission.check_room(size)
         self.adjust(size)
 
-    def adjust(self, size: int) -> None:
-        self._admission.bytes += size
+    def adjust(self, size: int, pinned: int = 0) -> None:
         self.bytes += size
+        self._pinned += pinned
+        # While the request lasts, a compaction's history is the request's own.
+        counted = max(self.bytes, self._pinned)
+        self._admission.bytes += counted - self._counted
+        self._counted = counted
+
+    def pin(self, size: int) -> Callable[[], None]:
+        self.adjust(0, size)
+        return lambda: self.adjust(0, -size)
 
 
 def _overloaded(what: str) -> Refusal:

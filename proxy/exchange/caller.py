@@ -10,9 +10,7 @@ from multidict import MultiMapping
 
 from proxy.compaction.policy import Policy
 from proxy.config import Config
-from proxy.exchange import headers as header_rules
 from proxy.exchange.destination import Destination
-from proxy.exchange.headers import Headers
 from proxy.responses import wire
 from proxy.responses.errors import Refusal
 
@@ -28,7 +26,6 @@ _MAX_LABEL_CHARACTERS = 200
 class Caller:
     destination: Destination
     received: MultiMapping[str]
-    headers: Headers  # as they go upstream
     tenant: str
     tenant_key: bytes
     tenant_name: str  # the trusted header's value
@@ -71,7 +68,6 @@ def identify(
     return Caller(
         destination=destination,
         received=received,
-        headers=header_rules.to_upstream(received),
         tenant=blake3(b"tenant id", key=key).hexdigest(10),
         tenant_key=key,
         tenant_name=name,

@@ -1,22 +1,36 @@
-"""What the request path tells a transport to do, and what a transport tells it back."""
+"""What the driver is told to do next, and who tells it."""
 
 import math
 from dataclasses import dataclass
 from typing import Protocol
 
-from proxy.responses.amend import Amendment
+from proxy.compaction.when.plan import Plan
+from proxy.exchange.request import Request
+from proxy.responses.amend import Editor
 from proxy.responses.reply import Reply
 from proxy.responses.wire import Json
 
 WHOLE_REPLY = math.inf
-MAX_HELD_BYTES = 32 << 20
 
 
-@dataclass(slots=True)
-class Forward:
+@dataclass(slots=True, frozen=True)
+class Managed:
+    """How a request stood when it was sent or answered."""
+
+    request: Request
+    plan: Plan
+    continues_chain: bool = False  # the provider's copy of the history served
+    is_adopted: bool = False  # the provider began it by itself, so there is no other try
+
+
+@dataclass(slots=True, frozen=True)
+class Attempt:
+    """One try upstream."""
+
     body: bytes | None = None  # None: the client's own bytes
-    amendment: Amendment | None = None
+    editor: Editor | None = None  # of the reply
     hold: float = 0  # how long opening events may wait, in case the request has to be sent again
+    managed: Managed | None = None  # None: it is only passed on
 
 
 @dataclass(slots=True, frozen=True)
@@ -24,17 +38,30 @@ class Answer:
     """The proxy answers by itself."""
 
     response: Json
-    is_stream: bool
+    is_stream: bool = False
+    managed: Managed | None = None
 
 
-Step = Forward | Answer
+Step = Attempt | Answer
 
 
-class Observer(Protocol):
-    async def recover(self, reply: Reply) -> Step | None:
+class Handling(Protocol):
+    """The part of a route that is not the driver's loop. As it stands, it passes a reply on."""
+
+    async def recover(self, attempt: Attempt, reply: Reply) -> Step | None:
         """Given a whole reply of which the client has seen nothing. None lets it through. Raises Refusal."""
+        return None
 
-    async def finish(self, reply: Reply) -> None:
-        """Called once, before the client sees the reply's end, so that its next request finds it recorded."""
+    async def settle(self, attempt: Attempt, reply: Reply, *, is_examined: bool) -> None:
+        """Called once, before the client sees the reply's end, so that its next request finds it recorded.
 
-    def reply_headers(self, status: int) -> dict[str, str]: ...
+        `is_examined`: `recover` has seen this reply.
+        """
+        return None
+
+    def reply_headers(self, step: Step, status: int) -> dict[str, str]:
+        return {}
+
+
+class PassingOn(Handling):
+    pass

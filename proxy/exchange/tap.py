@@ -1,50 +1,148 @@
-"""Reads a provider's HTTP reply as it passes, and amends it where a chain was cut or we add an item."""
+"""Reads a provider's reply as it passes, and holds it until the client is to get it."""
 
-from multidict import MultiMapping
-
+from proxy import faults
 from proxy.compression import ENCODINGS, Decoder
-from proxy.exchange.headers import encoding_of
+from proxy.exchange.ports import Head
 from proxy.responses import sse, wire
-from proxy.responses.amend import Amendment
-from proxy.responses.reply import ReplyReader
+from proxy.responses.amend import Editor
+from proxy.responses.errors import Refusal
+from proxy.responses.reply import Reply, ReplyReader, may_matter, read_event
+from proxy.responses.wire import Json
 
 
 class Tap:
-    """`feed` and `finish` return what the client is to get. They raise on a reply that cannot be read."""
+    """As it stands, for a reply that is not read.
 
-    __slots__ = ("_decoder", "_max_bytes", "_reader", "amendment", "reply")
+    Editing waits for `due`, so that a try which is given up leaves no mark on its editor.
+    """
 
-    def __init__(
-        self, status: int, headers: MultiMapping[str], max_bytes: int, amendment: Amendment | None = None
-    ) -> None:
-        encoding = encoding_of(headers)
-        self._decoder = Decoder(encoding) if encoding in ENCODINGS else None
-        self._reader = ReplyReader(status, max_bytes)
+    is_stream = False
+    is_edited = False
+
+    def __init__(self, reply: Reply) -> None:
+        self.reply = reply
+        self._held: list[bytes] = []
+
+    def feed(self, piece: bytes, is_last: bool) -> None:
+        """Raises Refusal."""
+        if piece:
+            self._held.append(piece)
+
+    def due(self) -> list[bytes]:
+        """What the client is to get for the pieces fed since the last call."""
+        held, self._held = self._held, []
+        return held
+
+    def encoded(self, events: list[Json]) -> list[bytes]:
+        return list(map(wire.dumps, events))
+
+
+class FrameTap(Tap):
+    is_stream = True
+
+    def __init__(self, editor: Editor | None) -> None:
+        super().__init__(Reply())
+        self._editor = editor
+
+    def feed(self, piece: bytes, is_last: bool) -> None:
+        if not piece:
+            return
+        self._held.append(piece)
+        reply = self.reply
+        if reply.error or not reply.has_begun or may_matter(piece):
+            event = read_event(piece)
+            if event.type not in ("error", "response.failed"):
+                reply.error = None  # The response goes on, so the error was about another frame.
+            reply.take_event(event, piece)
+
+    def due(self) -> list[bytes]:
+        held, self._held, editor = self._held, [], self._editor
+        if not editor:
+            return held
+        due = []
+        for frame in held:
+            edited = None if editor.passes(frame) else editor.applied_to(frame)
+            due += [frame] if edited is None else self.encoded(edited)
+        return due
+
+
+class BodyTap(Tap):
+    def __init__(self, head: Head, max_bytes: int) -> None:
+        self._decoder = Decoder(head.encoding) if head.encoding in ENCODINGS else None
+        self._reader = ReplyReader(head.status, max_bytes)
         self._max_bytes = max_bytes
-        self.reply = self._reader.reply
-        self.amendment = amendment if status < 300 and (self._decoder or not encoding) else None
+        self.is_readable = True
+        super().__init__(self._reader.reply)
 
-    @property
-    def is_stream(self) -> bool:
-        return self._reader.is_stream
+    def feed(self, piece: bytes, is_last: bool) -> None:
+        if piece:
+            self._held.append(piece)
+        if self.is_readable:
+            self._read(piece, is_last)
 
-    def feed(self, chunk: bytes) -> bytes:
-        events = self._reader.feed(self._decoder.feed(chunk, self._max_bytes) if self._decoder else chunk)
-        return _amended_events(events, self.amendment) if self.amendment else chunk
-
-    def finish(self) -> bytes:
-        rest = self._reader.finish()
-        if not self.amendment:
+    def _read(self, piece: bytes, is_last: bool) -> bytes:
+        """Returns the piece, decompressed."""
+        try:
+            plain = self._decoder.feed(piece, self._max_bytes) if self._decoder else piece
+            self._reader.feed(plain)
+            self.is_stream = self._reader.is_stream
+            if is_last:
+                self._reader.finish()
+        except Exception as error:
+            faults.survived("observing", error)
+            self.is_readable = self.is_stream = False
             return b""
-        if self._reader.is_stream:
-            return _amended_events(rest, self.amendment)
-        document = wire.load_object(rest)
-        return wire.dumps(self.amendment.response(document)) if document else rest
+        return plain
 
 
-def _amended_events(block: bytes, amendment: Amendment) -> bytes:
-    parts: list[bytes] = []
-    for event in block.split(b"\n\n")[:-1]:
-        amended = amendment.applied_to(sse.data_of(event))
-        parts += map(sse.encode_event, amended) if amended else (event, b"\n\n")
-    return b"".join(parts)
+class EditingBodyTap(BodyTap):
+    """A stream goes on decompressed, event by event. A document waits for its end."""
+
+    is_edited = True
+
+    def __init__(self, head: Head, max_bytes: int, editor: Editor) -> None:
+        super().__init__(head, max_bytes)
+        self._editor = editor
+        self._cutter = sse.EventCutter()
+        self._plain: list[bytes] = []
+        self._has_ended = self._is_begun = False
+
+    def feed(self, piece: bytes, is_last: bool) -> None:
+        self._plain.append(self._read(piece, is_last))
+        if not self.is_readable:
+            raise Refusal(502, "upstream_unreadable", "The upstream's reply cannot be read.")
+        if not self.is_stream:
+            self._held.append(piece)
+        self._has_ended = is_last
+
+    def due(self) -> list[bytes]:
+        if not self.is_stream and not self._has_ended:
+            self._is_begun = True
+            return []
+        plain, self._plain, editor = b"".join(self._plain), [], self._editor
+        if not self.is_stream:
+            if (edited := editor.applied_to_document(plain)) is not None:
+                return self.encoded(edited)
+            self.is_edited = self._is_begun  # Its headers may have gone already.
+            return [plain] if self.is_edited else self._held
+        block = self._cutter.feed(plain, is_last=self._has_ended)
+        if not block or editor.passes(block):
+            return [block] if block else []
+        due = []
+        for raw, data in sse.events_in(block):
+            edited = editor.applied_to(data) if data and not editor.passes(data) else None
+            due += [raw] if edited is None else self.encoded(edited)
+        return due
+
+    def encoded(self, events: list[Json]) -> list[bytes]:
+        return list(map(sse.encode_event if self.is_stream else wire.dumps, events))
+
+
+def tap_for(head: Head, max_bytes: int, editor: Editor | None) -> Tap:
+    if head.framing == "frames":
+        return FrameTap(editor)
+    if head.framing == "unread":
+        return Tap(Reply(head.status))
+    if editor and head.status < 300 and head.encoding in ("", *ENCODINGS):
+        return EditingBodyTap(head, max_bytes, editor)
+    return BodyTap(head, max_bytes)

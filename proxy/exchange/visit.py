@@ -33,7 +33,7 @@ class Visit:
     def answering(self) -> None:
         self.answered_at = self.answered_at or perf_counter()
 
-    def replied(self, reply: Reply) -> None:
+    def replied(self, reply: Reply, *, is_cut: bool = False) -> None:
         error = reply.error
         status = error.status if error else reply.status
         if error and error.overflow:
@@ -41,7 +41,7 @@ class Visit:
         elif 400 <= status < 500:
             self.outcome = "throttled" if status == 429 else "client_error"
         else:
-            self.outcome = "upstream_error" if error or status >= 500 else "ok"
+            self.outcome = "upstream_error" if error or is_cut or status >= 500 else "ok"
 
     def refused(self, refusal: Refusal) -> None:
         is_overflow = refusal.code == "context_length_exceeded"

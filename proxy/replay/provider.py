@@ -1,4 +1,4 @@
-"""The provider that the engine's side calls reach in a replay."""
+"""The provider in a replay."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from proxy.replay import stand_ins
 from proxy.replay.meter import Meter
 from proxy.responses import wire
 from proxy.responses.body import Body, read_body
-from proxy.responses.reply import Reply
+from proxy.responses.reply import Reply, Usage
 from proxy.responses.wire import Json
 
 
@@ -31,11 +31,20 @@ class SimulatedProvider:
             item = stand_ins.compaction_item(self.summary_tokens, hash(body))
         else:
             item = stand_ins.summary(self.summary_tokens)
-        return self.answer(read_body(body), [item], self.summary_tokens)
+        usage = self.usage(read_body(body), self.summary_tokens)
+        return Reply(state="completed", usage=usage, output=[item], has_begun=True)
 
-    def answer(self, request: Body, output: list[Json], output_tokens: int) -> Reply:
-        usage = self.meter.usage(request, self.now, output=output_tokens, bills_writes=self.bills_writes)
-        return Reply(state="completed", usage=usage, output=output, has_begun=True)
+    def usage(self, request: Body, output_tokens: int) -> Usage:
+        return self.meter.usage(request, self.now, output=output_tokens, bills_writes=self.bills_writes)
+
+    def trust(self) -> None:
+        pass
+
+    async def get(self, route: str, query: str = "") -> Json:
+        return {}
+
+    async def objection(self, model: str) -> None:
+        return None
 
     async def listed_windows(self) -> dict[str, int]:
         return {}

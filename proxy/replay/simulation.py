@@ -1,7 +1,8 @@
-"""Sends a transcript's calls down the proxy's own path: match, compact, splice, learn and account."""
+"""Sends a transcript's calls through the proxy's own driver, and adds up what they cost."""
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import tempfile
 from collections import Counter, defaultdict
@@ -10,34 +11,43 @@ from itertools import islice
 from pathlib import Path
 
 from msgspec.structs import replace
+from multidict import CIMultiDict
+from yarl import URL
 
-from proxy import faults
-from proxy.accounting.bill import Sawtooth, entry_of
-from proxy.accounting.books import Books
+from proxy import catalog, faults
+from proxy.accounting.bill import Sawtooth
 from proxy.accounting.prices import cost, prices_of
-from proxy.background import Tasks
-from proxy.compaction.engine import Engine, Plan
-from proxy.compaction.learning import learn
-from proxy.compaction.policy import Hook, Policy
-from proxy.compaction.ports import Turn
-from proxy.compaction.records import Scope
+from proxy.app import RequestPath
+from proxy.compaction.learned.windows import ASSUMED_WINDOW
+from proxy.compaction.policy import Hook, Model
+from proxy.compaction.when.plan import Plan
 from proxy.config import DEFAULT_UPSTREAM, Config
-from proxy.history.memo import Memo
+from proxy.exchange.admission import Ticket
+from proxy.exchange.caller import identify
+from proxy.exchange.destination import find_destination
+from proxy.exchange.request import Arrival
+from proxy.exchange.steps import Attempt
+from proxy.exchange.visit import Visit
 from proxy.replay import paths, sizes, stand_ins
 from proxy.replay.meter import Meter
 from proxy.replay.outcome import Course, Figures, FileOutcome, Run
 from proxy.replay.provider import SimulatedProvider
 from proxy.replay.transcript import Call, Transcript
+from proxy.replay.transport import ReplayTransport
 from proxy.responses import wire
-from proxy.responses.body import read_body
 from proxy.responses.errors import Refusal
 from proxy.responses.reply import Usage
 from proxy.responses.wire import Json
 from proxy.store.accounts import Point
 from proxy.store.store import Store
 
-_TENANT = "replay"
-_TENANT_KEY = bytes(32)
+_ADDRESS = URL("/responses")
+_IDENTITY = bytes(32)
+_WHY_REFUSED = {
+    "context_length_exceeded": "its instructions and tools alone overflow the window",
+    "invalid_encrypted_content": "it holds a compaction item that only the proxy that wrote it can open",
+    "unreadable": "its request cannot be read",
+}
 _PATIENCE_SECONDS = 3600  # No client is waiting, so a slow machine must not change the result.
 
 
@@ -86,13 +96,14 @@ class _Simulation:
         self, transcript: Transcript, config: Config, limit: int, store: Store, meter: Meter
     ) -> None:
         self._transcript, self._config = transcript, config
-        wrappers = config.settings.context_wrappers
-        self._tasks = Tasks("observing")
-        self._books = Books(store, self._tasks)
-        self._engine = Engine(
-            store.checkpoints, self._books, _run_no_hook, wrappers=wrappers, lease_seconds=_PATIENCE_SECONDS
+        # No client waits, and a whole file's history may be one request.
+        unbounded = replace(
+            config.settings,
+            lease_seconds=_PATIENCE_SECONDS,
+            max_body_bytes=1 << 40,
+            max_bytes_in_flight=1 << 40,
         )
-        self._memo = Memo(config.settings.memo_bytes, wrappers)
+        self._path = RequestPath(unbounded, store, _run_no_hook)
         self._provider = SimulatedProvider(meter)
         self._tools = sizes.unrecorded_tools(transcript)
         self._figures = Figures(limit=limit)
@@ -109,16 +120,14 @@ class _Simulation:
         for index, call in enumerate(self._transcript.calls):
             try:
                 await self._replay(index, call)
-            except Refusal:
-                self._mishaps[
-                    "A call is left out, as its instructions and tools alone overflow the window"
-                ] += 1
+            except Refusal as refusal:
+                self._mishaps[f"A call is left out, as {_WHY_REFUSED.get(refusal.code, refusal.code)}"] += 1
             # A checkpoint that is prepared in the background is ready by the next call.
-            await self._engine.jobs.tasks.finish(_PATIENCE_SECONDS)
+            await self._path.jobs.tasks.finish(_PATIENCE_SECONDS)
             await asyncio.sleep(0)  # for Ctrl-C
             on_call()
-        await self._tasks.finish(_PATIENCE_SECONDS)
-        figures, books = self._figures, self._books.totals
+        await self._path.tasks.finish(_PATIENCE_SECONDS)
+        figures, books = self._figures, self._path.books.totals
         figures.compactions = int(books["compactions"])
         figures.input_tokens = int(books["input"] + books["compaction_input"])
         figures.cached_tokens = int(books["cached"] + books["compaction_cached"])
@@ -130,39 +139,42 @@ class _Simulation:
         return Run(figures, list(self._courses.values()), [*self._notes, *mishaps])
 
     async def _replay(self, index: int, call: Call) -> None:
-        engine, provider, models = self._engine, self._provider, self._config.models
-        label = str(call.conversation)
-        history = await self._memo.read(sizes.request_of(call, self._tools), _TENANT_KEY, label)
-        scope = Scope(_TENANT, history.family, f"{_TENANT}-{label}")
-        turn = Turn(history, scope, call.model, self._policy(call.model), models, provider, label)
-        window, prices = await engine.windows.of(turn, call.model), prices_of(call.model, models)
+        path, provider, config = self._path, self._provider, self._config_for(call.model)
+        headers = CIMultiDict({"x-compaction-conversation": str(call.conversation)})
+        caller = identify(find_destination(config, _ADDRESS), headers, _IDENTITY, "")
+        if (
+            history := await path.exchange.resolver.read(caller, sizes.request_of(call, self._tools))
+        ) is None:
+            raise Refusal(400, "unreadable", "")
+        prices = prices_of(call.model, config.models)
         provider.now, provider.bills_writes = call.time, bool(prices and prices.cache_write is not None)
-        provider.summary_tokens = min(
-            stand_ins.summary_size(min(turn.policy.limit, window.tokens)), turn.policy.summary_tokens // 2
-        )
+        provider.summary_tokens = self._summary_tokens(call.model, config)
 
-        plan = await engine.plan(turn)
-        sent = history.body
-        if plan.checkpoint:
-            sent = read_body(
-                sent.with_input(history.spliced(plan.checkpoint.replacement, plan.position.covered))
-            )
+        visit = Visit(path.books, "replay", config.policy.team, "responses")
         output = [wire.load_object(node.raw) for node in call.output]
-        reply = provider.answer(sent, output, sizes.output_tokens(call))
-        entry = entry_of(turn, plan)
-        usage = await learn(engine, turn, plan, reply, recorded_as="", may_prepare=True)
-        self._books.answered(entry, usage, [], models)
+        transport = ReplayTransport(provider, history.body, output, sizes.output_tokens(call))
+        arrival = Arrival(history, caller, provider, config, visit, Ticket(path.admission).pin)
+        step = await path.driver.drive(await path.exchange.begin(arrival), path.exchange, transport, visit)
+        if isinstance(step, Attempt) and step.managed:
+            self._figures.unpriced_calls += not prices
+            self._observe(call, step.managed.plan, transport.usage)
+            if step.managed.plan.compacted:
+                self._count_paths(index, history.body.data, transport.sent.data)
 
-        self._figures.unpriced_calls += not prices
-        self._observe(call, plan, usage)
-        if plan.compacted:
-            self._count_paths(index, history.body.data, sent.data)
-
-    def _policy(self, model: str) -> Policy:
+    def _config_for(self, model: str) -> Config:
         rule = self._config.rule_for(model, DEFAULT_UPSTREAM, ("",), {})
-        policy = rule.policy if rule else self._config.policy
+        policy = replace(rule.policy if rule else self._config.policy, limit=self._figures.limit)
         # A cap is on one day's spending, and a replay spends every day's at once.
-        return replace(policy, limit=self._figures.limit, spend_cap_tokens=None, spend_cap_usd=None)
+        policy = replace(
+            policy, mode="on", percent=100, record=False, spend_cap_tokens=None, spend_cap_usd=None
+        )
+        return dataclasses.replace(self._config, policy=policy, rules=())
+
+    @staticmethod
+    def _summary_tokens(model: str, config: Config) -> int:
+        policy, configured = config.policy, config.models.get(model, Model()).context_window
+        window = configured or policy.context_window or catalog.max_input(model) or ASSUMED_WINDOW
+        return min(stand_ins.summary_size(min(policy.limit, window)), policy.summary_tokens // 2)
 
     def _observe(self, call: Call, plan: Plan, usage: Usage) -> None:
         figures, course, window = self._figures, self._courses[call.conversation], plan.window
@@ -171,10 +183,11 @@ class _Simulation:
         figures.peak_context_tokens = max(figures.peak_context_tokens, usage.input)
         baseline = Sawtooth.of_client(window.tokens).size(whole) if whole > usage.input else whole
         figures.baseline_input_tokens += baseline
-        number = plan.checkpoint.report.window if plan.checkpoint else 0
         # A chart finds a cut by its time, and a fork's inherited calls all bear the same one.
         time = max(call.time, course.points[-1].time + 0.001) if course.points else call.time
-        course.points.append(Point(time, whole, usage.input, usage.cached, plan.limits.limit, number))
+        course.points.append(
+            Point(time, whole, usage.input, usage.cached, plan.limits.limit, plan.generation)
+        )
         if plan.compacted:
             course.compaction_times.append(time)
         if plan.limits.limit < figures.limit:

@@ -3,6 +3,7 @@
 import time
 import uuid
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from proxy.responses.reply import Usage, precedes_output
 from proxy.responses.wire import Json, as_list, as_text, load_object
@@ -60,6 +61,19 @@ def _item_events(item: Json, index: int) -> list[Json]:
     ]
 
 
+class Editor(Protocol):
+    """Changes a reply on its way to the client. Where it returns None, the bytes go as they are."""
+
+    def passes(self, events: bytes) -> bool:
+        """A quick look, which spares most events a parse. If true, these need not be shown to it."""
+
+    def applied_to(self, data: bytes) -> list[Json] | None:
+        """The events to send in place of this one."""
+
+    def applied_to_document(self, data: bytes) -> list[Json] | None:
+        """The same for a reply that is no stream."""
+
+
 @dataclass(slots=True)
 class Amendment:
     """Shows the client the `previous_response_id` that it sent, and puts our item first in the output."""
@@ -75,10 +89,14 @@ class Amendment:
             response["output"] = [self.item, *as_list(response.get("output"))]
         return response
 
-    def applied_to(self, data: bytes) -> list[Json]:
-        """The events to send in place of this one, or none if it goes as it is."""
-        event = load_object(data) if self.item or b'"response"' in data or b"\\u00" in data else None
-        return self._events(event) if event else []
+    def passes(self, events: bytes) -> bool:
+        return not (self.item or b'"response"' in events or b"\\u00" in events)
+
+    def applied_to(self, data: bytes) -> list[Json] | None:
+        return self._events(event) if (event := load_object(data)) else None
+
+    def applied_to_document(self, data: bytes) -> list[Json] | None:
+        return [self.response(document)] if (document := load_object(data)) else None
 
     def _events(self, event: Json) -> list[Json]:
         if isinstance(event.get("response"), dict):

@@ -1,5 +1,6 @@
 """What a provider answered, gathered from a JSON body, an event stream or WebSocket frames."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,8 @@ _FINAL_STATES = frozenset({"completed", "incomplete", "failed", "cancelled"})
 # Every event that matters after the opening holds one of these; text deltas rarely do.
 # The last is for a name that is spelt with an escape.
 _MARKERS = (b'.completed"', b'.incomplete"', b'.failed"', b'output_item.done"', b'"error"', b"\\u00")
+
+_ANY_MARKER = re.compile(b"|".join(map(re.escape, _MARKERS)))
 
 _BYTES_PER_ITEM = 200  # in memory, beyond its text
 _LONGEST_TIER = 32
@@ -73,6 +76,11 @@ _RESPONSE = msgspec.json.Decoder(_Response)
 def precedes_output(name: str) -> bool:
     """An opening event, or one that is not about the response, such as a gateway's `keepalive`."""
     return name in _OPENING_EVENTS or (bool(name) and not name.startswith("response."))
+
+
+def may_matter(data: bytes) -> bool:
+    """Once output has begun, whether an event can add to a Reply."""
+    return _ANY_MARKER.search(data) is not None
 
 
 def read_event(data: bytes) -> Event:

@@ -1,12 +1,14 @@
 """Server-sent events, with any line ending, split anywhere. Time is linear in the bytes fed."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 
 from proxy.responses import wire
 from proxy.responses.wire import Json
 
 # Each line costs far more than its bytes, and a small compressed chunk can hold millions.
 _MAX_LINES_AT_ONCE = 200_000
+_BLANK_LINE = re.compile(rb"\n\n|\n\r\n?|\r\r\n?")
 
 
 class EventTooLarge(ValueError):
@@ -46,6 +48,38 @@ class EventScanner:
     def finish(self) -> bytes:
         """Some servers leave out the blank line after their last event."""
         return self.feed(b"\n\n\n") if self._unfinished else b""
+
+
+class EventCutter:
+    """Like the scanner, but it leaves every byte as it is, for a reply of which only some events change."""
+
+    def __init__(self) -> None:
+        self._unfinished = bytearray()
+
+    def feed(self, chunk: bytes, *, is_last: bool = False) -> bytes:
+        """The events that `chunk` completes."""
+        unfinished = self._unfinished
+        if not unfinished and chunk.endswith(b"\n\n"):
+            return chunk
+        searched = max(0, len(unfinished) - 1)
+        unfinished += chunk
+        end = max(unfinished.rfind(blank, searched) for blank in (b"\n\n", b"\r\r", b"\n\r")) + 2
+        if is_last or end < 2:
+            end = len(unfinished) * is_last
+        elif unfinished[end - 1 : end + 1] == b"\r\n":
+            end += 1
+        block = bytes(unfinished[:end])
+        del unfinished[:end]
+        return block
+
+
+def events_in(block: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Each event's own bytes, and its data."""
+    start = 0
+    for end in (*(blank.end() for blank in _BLANK_LINE.finditer(block)), len(block)):
+        if raw := block[start:end]:
+            yield raw, data_of(raw.replace(b"\r\n", b"\n").replace(b"\r", b"\n"))
+        start = end
 
 
 def data_of(event: bytes) -> bytes:

@@ -15,8 +15,9 @@ from yarl import URL
 
 from proxy.compaction.run.hooks import BrokenHook, read_answer
 from proxy.config import ConfigError, Settings
-from proxy.exchange.headers import Headers
+from proxy.exchange.silence import timed_out
 from proxy.responses.errors import Refusal
+from proxy.server.headers import Headers
 
 UpstreamSocket = aiohttp.ClientWebSocketResponse[Literal[False]]
 
@@ -98,7 +99,7 @@ def _as_refusal() -> Iterator[None]:
     try:
         yield
     except TimeoutError:
-        raise Refusal(504, "upstream_timeout", "The upstream did not answer in time.") from None
+        raise timed_out() from None
     except aiohttp.WSServerHandshakeError as error:
         raise _no_upgrade(error.status) from None
     except (aiohttp.ClientError, OSError) as error:

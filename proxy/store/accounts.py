@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+import msgspec
 from blake3 import blake3
 from msgspec import Struct
 
@@ -26,7 +27,7 @@ class Point(Struct, frozen=True, array_like=True, gc=False):
     sent_tokens: int
     cached_tokens: int
     limit: int
-    window: int  # its number
+    generation: int = msgspec.field(name="window")
 
 
 class Summary(Struct, frozen=True, kw_only=True):

@@ -76,7 +76,7 @@ class Checkpoints:
         return _found(usable, leases, prints, mark or self._unsaved_marks.get(scope))
 
     async def save(self, scope: Scope, checkpoint: Checkpoint, *, active: bool) -> Checkpoint:
-        name = f"{ACTIVE}{checkpoint.generation}" if active else _prepared_slot(checkpoint)
+        name = f"{ACTIVE}{checkpoint.revision}" if active else _prepared_slot(checkpoint)
         try:
             return await self._put(scope, name, checkpoint)
         except Unavailable:
@@ -100,13 +100,13 @@ class Checkpoints:
             self._marks.popitem(last=False)
         self._unsaved_marks[scope] = mark
 
-    async def recall(self, name: str) -> bool | None:
+    async def fact(self, name: str) -> bool | None:
         key = self._fact_key(name)
         if (fact := self._facts.get(key)) is None and (fact := await self._vault.get(key, bool)) is not None:
             self._facts[key] = fact
         return fact
 
-    def remember(self, name: str, fact: bool, seconds: float) -> None:
+    def keep_fact(self, name: str, fact: bool, seconds: float) -> None:
         key = self._fact_key(name)
         if self._facts.get(key) != fact:
             self._facts[key] = fact
@@ -232,7 +232,7 @@ class Checkpoints:
 
 def _found(slots: dict[Place, Checkpoint], leases: list[str], prints: bytes, mark: Mark | None) -> Found:
     found = Found(leases=leases, mark=mark)
-    places = sorted(slots, key=lambda p: (prints.rfind(p[0]), slots[p].generation), reverse=True)
+    places = sorted(slots, key=lambda p: (prints.rfind(p[0]), slots[p].revision), reverse=True)
     for place in places:
         if found.active and place[0] != found.active[0].fingerprint:
             break

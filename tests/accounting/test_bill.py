@@ -84,7 +84,7 @@ def checkpoint(before, after, saved):
         format=1,
         fingerprint=b"",
         covered=1,
-        generation=0,
+        revision=0,
         base_id="",
         replacement=b"",
         replacement_tokens=0,

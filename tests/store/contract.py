@@ -97,11 +97,11 @@ class CheckpointContract:
             assert len({winner.id for winner in winners}) == 1
             assert [await active_ids(store, covered) for store in stores] == [[winners[0].id]] * 4
 
-    async def test_generations_come_newest_first(self, site):
+    async def test_revisions_come_newest_first(self, site):
         maker, other = await site.replica(), await site.replica()
-        for generation in range(12):
-            await save(maker, 3, f"g{generation}", generation=generation)
-            assert await active_ids(other, 5) == [f"g{n}" for n in range(generation, -1, -1)]
+        for revision in range(12):
+            await save(maker, 3, f"g{revision}", revision=revision)
+            assert await active_ids(other, 5) == [f"g{n}" for n in range(revision, -1, -1)]
 
     async def test_a_prepared_checkpoint_matches_nothing_until_it_is_made_active(self, site):
         maker, other = await site.replica(), await site.replica()
@@ -174,11 +174,11 @@ class CheckpointContract:
     async def test_marks_and_learned_facts_are_shared(self, site):
         maker, other = await site.replica(), await site.replica()
         maker.checkpoints.keep_mark(scope(), mark_at(4), None)
-        maker.checkpoints.remember("can compact", False, 60)
+        maker.checkpoints.keep_fact("can compact", False, 60)
         await maker.flush()
         assert (await other.checkpoints.find(scope(), prints(6))).mark == mark_at(4)
-        assert await other.checkpoints.recall("can compact") is False
-        assert await other.checkpoints.recall("anything else") is None
+        assert await other.checkpoints.fact("can compact") is False
+        assert await other.checkpoints.fact("anything else") is None
 
 
 class RecordContract:

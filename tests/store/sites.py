@@ -138,13 +138,13 @@ def prints(count, of=None):
     return blake3((of or scope()).family).digest(16 * count)
 
 
-def checkpoint(covered, name="one", of=None, generation=0, base_id="", replacement=None, format=FORMAT):
+def checkpoint(covered, name="one", of=None, revision=0, base_id="", replacement=None, format=FORMAT):
     report = Report(id=name, model="m", trigger="auto", reason="test", phase="mid_turn", strategy="summary")
     return Checkpoint(
         format=format,
         fingerprint=prints(covered, of)[-16:],
         covered=covered,
-        generation=generation,
+        revision=revision,
         base_id=base_id,
         replacement=replacement or f'"{name}"'.encode(),
         replacement_tokens=1,

@@ -12,9 +12,7 @@ class Support:
     async def of(self, provider: Provider, model: str, feature: Feature) -> bool | None:
         configured = provider.configured_support(feature)
         return (
-            configured
-            if configured is not None
-            else await self._store.recall(_name(provider, model, feature))
+            configured if configured is not None else await self._store.fact(_name(provider, model, feature))
         )
 
     def learn(self, provider: Provider, model: str, feature: Feature, supported: bool) -> None:
@@ -22,7 +20,7 @@ class Support:
 
         Otherwise one client's bad history would switch the feature off for every tenant.
         """
-        self._store.remember(_name(provider, model, feature), supported, _REMEMBERED_SECONDS)
+        self._store.keep_fact(_name(provider, model, feature), supported, _REMEMBERED_SECONDS)
 
 
 def _name(provider: Provider, model: str, feature: Feature) -> str:

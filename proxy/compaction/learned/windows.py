@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass
 
 from cachetools import LRUCache, TTLCache
 
 from proxy import catalog
 from proxy.compaction.ports import Turn
+from proxy.compaction.when.limits import Window
 from proxy.responses.errors import Overflow, ProviderError
 from proxy.responses.reply import Reply
 
@@ -20,12 +20,6 @@ _RELISTED_SECONDS = 600
 SHRINK = 0.7
 # Where a provider only hints at an overflow, less than this is no real window.
 SMALLEST_GUESSED_WINDOW = 1500
-
-
-@dataclass(slots=True, frozen=True)
-class Window:
-    tokens: int
-    source: str
 
 
 _ASSUMED = Window(ASSUMED_WINDOW, "assumed")

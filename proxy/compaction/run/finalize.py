@@ -9,7 +9,7 @@ from proxy.compaction.keep.layout import Draft
 from proxy.compaction.keep.scene import Scene
 from proxy.compaction.ports import Turn
 from proxy.compaction.records import FORMAT, Checkpoint, Report
-from proxy.compaction.run.side_calls import Job
+from proxy.compaction.strategies.side_calls import Compaction
 from proxy.compaction.when.measure import Position
 from proxy.compaction.when.triggers import Cause
 from proxy.history.item import Item, run_of, total
@@ -35,56 +35,59 @@ def first_report(turn: Turn, cause: Cause, scene: Scene) -> Report:
     )
 
 
-def checkpoint_from(job: Job, draft: Draft, position: Position) -> Checkpoint:
-    scene, report, base = job.scene, job.report, position.checkpoint
-    covered = len(job.turn.history) - len(draft.fresh)
-    fingerprint = job.turn.history.fingerprint(covered)
-    generations = [c.generation for c in position.found.active if c.fingerprint == fingerprint]
+def checkpoint_from(compaction: Compaction, draft: Draft, position: Position) -> Checkpoint:
+    scene, report, base = compaction.scene, compaction.report, position.checkpoint
+    covered = len(compaction.turn.history) - len(draft.fresh)
+    fingerprint = compaction.turn.history.fingerprint(covered)
+    revisions = [c.revision for c in position.found.active if c.fingerprint == fingerprint]
 
     report.strategy = draft.strategy
     report.tokens_after = round((scene.fixed + draft.size) * scene.scale)
-    report.context_window = job.limits.window
+    report.context_window = compaction.limits.window
     report.summary_tokens = draft.summary_tokens
     report.images_retained = sum(item.images for item in draft.items)
     report.kept = dict(kept := _census(draft.items + draft.fresh))
     report.dropped = dict(_census(scene.past + scene.fresh) - kept)
-    _set_lineage(job, base)
+    _set_lineage(compaction, base)
 
     # Where the provider counts fewer tokens than we do, its count bounds the saving.
     freed = int((scene.size - draft.size) * min(1.0, scene.scale))
     builds_on_base = base is not None and scene.inherited > 0
-    notices = (*(base.notices if base else ()), job.cause.notice) if job.cause.notice else ()
+    notices = (*(base.notices if base else ()), compaction.cause.notice) if compaction.cause.notice else ()
     return Checkpoint(
         format=FORMAT,
         fingerprint=fingerprint,
         covered=covered,
-        generation=max(generations, default=-1) + 1,
+        revision=max(revisions, default=-1) + 1,
         base_id=position.checkpoint_id,
         replacement=run_of(draft.items),
         replacement_tokens=total(draft.items),
         tokens_saved=freed + (base.tokens_saved if base and builds_on_base else 0),
-        comp_hash=job.turn.comp_hash,
+        comp_hash=compaction.turn.comp_hash,
         report=msgspec.structs.replace(report),
         ledger=scene.ledger,
         summary=draft.summary,
         has_ciphertext=any(item.kind is Kind.COMPACTION for item in draft.items),
         notices=notices,
-        prefix_tokens=position.prefix_tokens(job.turn.history) if notices else 0,
+        prefix_tokens=position.prefix_tokens(compaction.turn.history) if notices else 0,
     )
 
 
-def _set_lineage(job: Job, base: Checkpoint | None) -> None:
-    report = job.report
+def _set_lineage(compaction: Compaction, base: Checkpoint | None) -> None:
+    report = compaction.report
     if base:
         before = base.report
-        report.window, report.window_id = before.window, before.window_id
-        report.first_window_id, report.previous_window_id = before.first_window_id, before.previous_window_id
+        report.generation, report.generation_id = before.generation, before.generation_id
+        report.first_generation_id, report.previous_generation_id = (
+            before.first_generation_id,
+            before.previous_generation_id,
+        )
     else:
-        report.window, report.previous_window_id = 0, ""
-        report.first_window_id = report.window_id = new_id()
-    if not job.cause.notice:
-        report.window += 1
-        report.previous_window_id, report.window_id = report.window_id, new_id()
+        report.generation, report.previous_generation_id = 0, ""
+        report.first_generation_id = report.generation_id = new_id()
+    if not compaction.cause.notice:
+        report.generation += 1
+        report.previous_generation_id, report.generation_id = report.generation_id, new_id()
 
 
 def _census(items: list[Item]) -> Counter[str]:

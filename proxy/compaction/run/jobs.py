@@ -13,10 +13,11 @@ from proxy.background import Tasks
 from proxy.compaction.ports import Books, CheckpointStore, Turn
 from proxy.compaction.records import Checkpoint, Report, Scope
 from proxy.compaction.run.finalize import new_id
+from proxy.compaction.when.decide import Compact, Underway
 from proxy.compaction.when.measure import Position
 from proxy.responses.errors import Refusal
 
-AHEAD = "ahead:"  # how a lease's holder says that requests need not wait
+_AHEAD = "ahead:"  # how a lease's holder says that requests need not wait
 _POLL_SECONDS = 0.1
 
 Outcome = Checkpoint | Refusal | None
@@ -24,7 +25,9 @@ Work = Callable[[], Awaitable[Outcome]]
 
 
 @dataclass(slots=True, frozen=True)
-class Running:
+class Job:
+    """A compaction's task."""
+
     family: bytes
     fingerprint: bytes
     ahead: bool
@@ -48,26 +51,43 @@ class Jobs:
         self._books = books
         self._lease_seconds = lease_seconds
         self._patience_seconds = patience_seconds
-        self._running: list[Running] = []
+        self._running: list[Job] = []
         self._awaiting_use: deque[tuple[float, Scope, bytes, str, Report]] = deque(maxlen=100_000)
 
-    def along(self, turn: Turn, covered: int) -> Running | None:
+    def along(self, turn: Turn, covered: int) -> Job | None:
         """A compaction under way here for this history, or for an earlier state of it."""
         ours = (job for job in self._running if job.family == turn.scope.family)
         return next((job for job in ours if turn.history.count_at(job.fingerprint) >= max(1, covered)), None)
 
-    def start(self, turn: Turn, seen: Position, ahead: bool, work: Work) -> Running:
+    def underway(self, turn: Turn, position: Position) -> Underway | None:
+        if self._running and (job := self.along(turn, position.covered)):
+            return Underway(job.ahead, is_here=True)
+        if leases := position.found.leases:
+            return Underway(all(holder.startswith(_AHEAD) for holder in leases), is_here=False)
+        return None
+
+    def start(self, turn: Turn, seen: Position, decision: Compact, work: Work) -> Job:
         fingerprint, announced = turn.history.fingerprint(len(turn.history)), asyncio.Event()
-        task = self.tasks.start(self._leased(turn, fingerprint, seen, ahead, work, announced))
-        running = Running(turn.scope.family, fingerprint, ahead, task, announced)
-        self._running.append(running)
-        task.add_done_callback(lambda _: self._running.remove(running))
-        task.add_done_callback(lambda _: announced.set())
-        return running
+        task = self.tasks.start(self._leased(turn, fingerprint, seen, decision, work, announced))
+        job = Job(turn.scope.family, fingerprint, decision.cause.ahead, task, announced)
+        self._running.append(job)
+        release = turn.pin(len(turn.history.body.data))
+
+        def ended(_: object) -> None:
+            self._running.remove(job)
+            announced.set()
+            release()
+
+        task.add_done_callback(ended)
+        return job
+
+    @staticmethod
+    async def outcome_of(job: Job) -> Outcome:
+        return await asyncio.shield(job.task)
 
     async def until_announced(self, turn: Turn, covered: int) -> None:
-        if running := self.along(turn, covered):
-            await running.announced.wait()
+        if self._running and (job := self.along(turn, covered)):
+            await job.announced.wait()
 
     @staticmethod
     async def pause() -> None:
@@ -85,12 +105,13 @@ class Jobs:
         turn: Turn,
         fingerprint: bytes,
         seen: Position,
-        ahead: bool,
+        decision: Compact,
         work: Work,
         announced: asyncio.Event,
     ) -> Outcome:
-        scope, holder = turn.scope, (AHEAD if ahead else "") + new_id()
-        if not await self._store.lease(scope, fingerprint, holder, self._lease_seconds):
+        ahead, gives_way = decision.cause.ahead, not decision.despite_leases
+        scope, holder = turn.scope, (_AHEAD if ahead else "") + new_id()
+        if not await self._store.lease(scope, fingerprint, holder, self._lease_seconds) and gives_way:
             return Contended()
         announced.set()
         renewal = asyncio.create_task(self._renew(scope, fingerprint, holder))
@@ -98,7 +119,7 @@ class Jobs:
             # Another replica may have begun or finished since this request looked.
             position = Position.of(turn, await self._store.find(scope, turn.history.outline.prints))
             # Any other lease is on a shorter history, whose holder cannot see ours. So we give way.
-            has_rival = any(other != holder for other in position.found.leases)
+            has_rival = gives_way and any(other != holder for other in position.found.leases)
             if (
                 has_rival
                 or position.checkpoint_id != seen.checkpoint_id

@@ -1,68 +1,18 @@
-"""The strategies that call no model: `reset`, `mask`, and the last resort."""
+"""`mask`: the same items, with markers for old results. It is also every other strategy's last resort."""
 
-from dataclasses import replace
+import asyncio
 
-from proxy.compaction import prompts
-from proxy.compaction.keep import ledger, shrink
-from proxy.compaction.keep.layout import Draft, compose, fitted
-from proxy.compaction.keep.retention import WORK, Wishes, retain
-from proxy.compaction.keep.scene import Scene
-from proxy.compaction.policy import Policy
-from proxy.compaction.when.limits import Budgets
-from proxy.history.item import Item, total
-from proxy.responses.items import HANDOFFS, STATE_TYPES, Kind, message
+from proxy.compaction.keep.layout import Draft
+from proxy.compaction.keep.masking import mask
+from proxy.compaction.strategies.interface import Strategy
+from proxy.compaction.strategies.side_calls import Compaction
 
 
-def reset(scene: Scene, budgets: Budgets) -> Draft:
-    return compose("reset", scene, budgets, [], Wishes())
+async def _draft(compaction: Compaction) -> Draft:
+    scene, policy = compaction.scene, compaction.turn.policy
+    return await asyncio.to_thread(
+        lambda: mask(scene, compaction.budgets, policy, must_shrink=compaction.is_urgent)
+    )
 
 
-def with_notice(scene: Scene, text: str, window: int) -> Draft:
-    """The same history, and a notice that then keeps its place. It must fit above the hard cap."""
-    notice = shrink.clipped(Item.of(message("developer", prompts.notice(text))), max(64, window // 20))
-    return Draft("reset", [*scene.past, notice], scene.fresh)
-
-
-def mask(scene: Scene, budgets: Budgets, policy: Policy, *, must_shrink: bool) -> Draft:
-    """Mask old results. If that is not enough and `must_shrink`, drop the oldest steps, then clip."""
-    past = masked_past(scene, min(policy.tail_tokens, budgets.target // 2), policy.tail_items)
-    draft = Draft("mask", past, scene.fresh)
-    if not must_shrink or draft.size <= budgets.room - budgets.least_gain:
-        return draft
-    return _drop_oldest(replace(scene, past=past), budgets, policy)
-
-
-def masked_past(scene: Scene, recent_tokens: int, recent_items: int) -> list[Item]:
-    past = scene.past
-    recent = scene.unseen_step
-    recent_tokens -= total(past[recent:])
-    while (
-        recent > max(0, len(past) - recent_items)
-        and (recent_tokens := recent_tokens - past[recent - 1].tokens) >= 0
-    ):
-        recent -= 1
-    inputs = [item for item in past if item.kind is Kind.USER]
-    live_task = None if scene.has_new_input or not inputs else inputs[-1]
-    return [item if item is live_task else _masked(item) for item in past[:recent]] + past[recent:]
-
-
-def _masked(item: Item) -> Item:
-    if item.kind is Kind.RESULT and item.type not in STATE_TYPES:
-        return shrink.masked(item, text=True)
-    return shrink.masked(item, text=False) if item.images and item.kind is not Kind.CONTEXT else item
-
-
-def _drop_oldest(scene: Scene, budgets: Budgets, policy: Policy) -> Draft:
-    past = scene.past
-    text = "\n".join(filter(None, (prompts.DROPPED_NOTE, ledger.render(scene.ledger, budgets.ledger))))
-    note = Item.of(message("user", prompts.notice(text)))
-    # The last handoff is all that remains of earlier windows.
-    handoff = {i: item for i, item in enumerate(past) if item.kind in HANDOFFS}
-    handoff = dict(list(handoff.items())[-1:])
-    wishes = Wishes(policy.user_message_tokens, budgets.target, len(past), tail_spans_turns=True)
-    kept = retain(scene, wishes, budgets.target - total([note, *handoff.values(), *scene.fresh]))
-    chosen = dict(sorted((kept.items | handoff).items()))
-    items = list(chosen.values())
-    if len(items) < len(past):
-        items.insert(next((at for at, item in enumerate(items) if item.kind in WORK), len(items)), note)
-    return fitted(Draft("mask", items, scene.fresh), budgets)
+MASK = Strategy("mask", _draft, calls_model=False)

@@ -7,9 +7,10 @@ from itertools import accumulate
 from proxy.compaction import prompts
 from proxy.compaction.keep import ledger, shrink
 from proxy.compaction.keep.layout import Draft, compose
+from proxy.compaction.keep.masking import masked_past
 from proxy.compaction.keep.retention import Wishes
-from proxy.compaction.run.side_calls import Failed, Fields, Job, Unsupported
-from proxy.compaction.strategies.mask import masked_past
+from proxy.compaction.strategies.interface import Strategy
+from proxy.compaction.strategies.side_calls import Compaction, Failed, Fields, Unsupported
 from proxy.history import cuts
 from proxy.history.item import Item, total
 from proxy.history.tokens import count_text
@@ -23,38 +24,42 @@ _CLIPPABLE = frozenset(Kind) - {Kind.REASONING}
 _HANDOFF_WRAPPING_TOKENS = 80
 
 
-def wishes_of(job: Job) -> Wishes:
-    policy = job.turn.policy
+def wishes_of(compaction: Compaction) -> Wishes:
+    policy = compaction.turn.policy
     # What arrives before a prepared checkpoint is used stays verbatim, so it is part of the tail.
-    to_come = max(0, job.limits.limit - job.report.tokens_before) if job.cause.ahead else 0
+    to_come = (
+        max(0, compaction.limits.limit - compaction.report.tokens_before) if compaction.cause.ahead else 0
+    )
     return Wishes(policy.user_message_tokens, max(0, policy.tail_tokens - to_come), policy.tail_items)
 
 
-async def summarize(job: Job) -> Draft:
-    policy, budgets = job.turn.policy, job.budgets
+async def summarize(compaction: Compaction) -> Draft:
+    policy, budgets = compaction.turn.policy, compaction.budgets
     # A summary is read back by the next pass, so it must suit the summarizer's window too.
-    allowed = min(budgets.summary, job.capacity // 4)
+    allowed = min(budgets.summary, compaction.capacity // 4)
     prompt = Item.of(message("user", prompts.summary_request(policy.compact_prompt, allowed)))
     summary = ""
-    for chunk in await asyncio.to_thread(_chunks, job, prompt, allowed):
+    for chunk in await asyncio.to_thread(_chunks, compaction, prompt, allowed):
         so_far = [Item.of(message(policy.summary_role, prompts.handoff(summary, "")))] if summary else []
-        summary = await _ask(job, [*job.scene.leading, *so_far, *chunk, prompt], allowed)
-    return await asyncio.to_thread(_draft, job, summary)
+        summary = await _ask(compaction, [*compaction.scene.leading, *so_far, *chunk, prompt], allowed)
+    return await asyncio.to_thread(_draft, compaction, summary)
 
 
-def _draft(job: Job, summary: str) -> Draft:
-    text = prompts.handoff(summary, ledger.render(job.scene.ledger, job.budgets.ledger))
-    handoff = Item.of(message(job.turn.policy.summary_role, text))
-    draft = compose("summary", job.scene, job.budgets, [handoff], wishes_of(job))
+def _draft(compaction: Compaction, summary: str) -> Draft:
+    text = prompts.handoff(summary, ledger.render(compaction.scene.ledger, compaction.budgets.ledger))
+    handoff = Item.of(message(compaction.turn.policy.summary_role, text))
+    draft = compose("summary", compaction.scene, compaction.budgets, [handoff], wishes_of(compaction))
     draft.summary, draft.summary_tokens = summary, count_text(summary)
     return draft
 
 
-def _chunks(job: Job, prompt: Item, allowed: int) -> list[list[Item]]:
+def _chunks(compaction: Compaction, prompt: Item, allowed: int) -> list[list[Item]]:
     """The past in pieces that the summarizer can take, oldest first. Usually there is one."""
-    scene = job.scene
+    scene = compaction.scene
     answered = scene.answered
-    room = job.capacity - scene.fixed - prompt.tokens - min(allowed, max(256, job.capacity // 25))
+    room = (
+        compaction.capacity - scene.fixed - prompt.tokens - min(allowed, max(256, compaction.capacity // 25))
+    )
     # Results that the model has yet to see stay after the summary, so it can do without them.
     for end in (len(scene.past), scene.unseen_step):
         past = [item for i, item in enumerate(scene.past[:end]) if i < answered or item.kind is not Kind.USER]
@@ -85,28 +90,28 @@ def _spans(items: list[Item], room: int) -> list[range]:
     return spans
 
 
-async def _ask(job: Job, items: list[Item], allowed: int) -> str:
-    body, retries = job.turn.history.body, job.turn.policy.retries
-    fields: Fields = job.streaming_fields()
-    if job.model == job.turn.policy.summary_model != job.turn.model:
+async def _ask(compaction: Compaction, items: list[Item], allowed: int) -> str:
+    body, retries = compaction.turn.history.body, compaction.turn.policy.retries
+    fields: Fields = compaction.streaming_fields()
+    if compaction.model == compaction.turn.policy.summary_model != compaction.turn.model:
         fields |= {"reasoning": None, "text": None, "include": None}  # Another model may not take them.
-    window = (await job.windows.of(job.turn, job.model)).tokens
+    window = (await compaction.windows.of(compaction.turn, compaction.model)).tokens
 
     def read(reply: Reply) -> str:
         return _validated(reply, allowed, window)
 
     tools = wire.as_list(body.get("tools"))
     if not tools and not any(item.type in ("additional_tools", "tool_search_output") for item in items):
-        return await job.ask("/responses", fields, items, read, retries)
+        return await compaction.ask("/responses", fields, items, read, retries)
     try:
-        return await job.ask("/responses", fields | {"tool_choice": b'"none"'}, items, read, retries)
+        return await compaction.ask("/responses", fields | {"tool_choice": b'"none"'}, items, read, retries)
     except Unsupported as refusal:
         if not refusal.error or "tool_choice" not in refusal.error.message:
             raise
     # The provider cannot be told not to act, so take away the tools that it would run itself.
     if tools:
         fields["tools"] = wire.dumps([t for t in tools if wire.as_object(t).get("type") in _CLIENT_TOOLS])
-    return await job.ask("/responses", fields, items, read, retries)
+    return await compaction.ask("/responses", fields, items, read, retries)
 
 
 def _validated(reply: Reply, allowed: int, window: int) -> str:
@@ -128,3 +133,6 @@ def _validated(reply: Reply, allowed: int, window: int) -> str:
     if count_text(text) > allowed:
         raise Failed("the summary was too long", passing=True)
     return text
+
+
+SUMMARY = Strategy("summary", summarize)

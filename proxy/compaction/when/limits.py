@@ -6,6 +6,14 @@ from proxy.compaction.policy import Policy
 
 
 @dataclass(slots=True, frozen=True)
+class Window:
+    """The most input that a model takes, and how we know."""
+
+    tokens: int
+    source: str
+
+
+@dataclass(slots=True, frozen=True)
 class Limits:
     window: int
     limit: int  # compact from here

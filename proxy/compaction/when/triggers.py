@@ -1,10 +1,11 @@
 """Whether a request calls for a compaction, and why."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from proxy.compaction.ports import Turn
-from proxy.compaction.when.limits import Limits
 from proxy.compaction.when.measure import Position, is_compatible
+from proxy.compaction.when.plan import Plan
 from proxy.responses.items import FROM_MODEL, Kind
 
 
@@ -12,7 +13,8 @@ from proxy.responses.items import FROM_MODEL, Kind
 class Cause:
     reason: str
     previous_model: str = ""  # the model to compact with first
-    notice: str = ""  # insert this notice instead of compacting
+    notice: str = ""  # insert the notice of this name instead of compacting
+    notice_text: str = ""
     ahead: bool = False  # prepare the checkpoint; do not use it yet
     plain: bool = False  # the result must be readable without the provider's help
     refused_tokens: int = 0  # the size that the provider gave the request in refusing it
@@ -30,6 +32,8 @@ class Cause:
         """The provider has refused the request as it stands."""
         return self.reason in (OVERFLOW, CIPHERTEXT_REFUSED)
 
+
+Due = Callable[[Turn, Plan], Cause | None]  # when a strategy wants to act
 
 CONTEXT_LIMIT = "context_limit"
 USER_REQUESTED = "user_requested"
@@ -49,37 +53,24 @@ def previous_model(position: Position) -> tuple[str, str]:
     return "", ""
 
 
-def find_cause(
-    turn: Turn, position: Position, limits: Limits, tokens: int, previous_window: int
-) -> Cause | None:
-    model, comp_hash = previous_model(position)
+def find_cause(turn: Turn, plan: Plan, is_due: Due) -> Cause | None:
+    model, comp_hash = previous_model(plan.position)
     # Ciphertext stays foreign, however many requests have gone through since the switch.
-    made = position.checkpoint
+    made = plan.checkpoint
     if made and made.has_ciphertext and not is_compatible(made.comp_hash, turn.comp_hash):
         model, comp_hash = made.report.model, made.comp_hash
     other_model = model if model != turn.model else ""
     if not is_compatible(comp_hash, turn.comp_hash):
         return Cause(COMP_HASH_CHANGED, other_model)
-    if turn.policy.new_window_tool and _model_asked(turn, position.covered):
+    if turn.policy.new_window_tool and _model_asked(turn, plan.position.covered):
         return Cause(MODEL_REQUESTED)
-    if tokens >= limits.limit and other_model and previous_window > limits.window:
+    if plan.at_most >= plan.limits.limit and other_model and plan.previous_window > plan.limits.window:
         return Cause(MODEL_DOWNSHIFT, other_model)
-    if turn.policy.strategy == "reset":
-        return _reset_stage(turn, position, limits, tokens)
-    return Cause(CONTEXT_LIMIT) if tokens >= limits.limit else None
+    return is_due(turn, plan)
 
 
-def _reset_stage(turn: Turn, position: Position, limits: Limits, tokens: int) -> Cause | None:
-    policy = turn.policy
-    given = position.checkpoint.notices if position.checkpoint else ()
-    buffer = policy.reset_fallback_tokens if policy.reset_fallback_prompt else 0
-    if tokens >= min(limits.limit + buffer, limits.hard_cap):
-        return Cause(CONTEXT_LIMIT)
-    if tokens >= limits.limit:
-        return None if "fallback" in given else Cause(CONTEXT_LIMIT, notice="fallback")
-    if tokens >= limits.early and policy.reset_reminder and not given:
-        return Cause(CONTEXT_LIMIT, notice="reminder")
-    return None
+def at_the_limit(turn: Turn, plan: Plan) -> Cause | None:
+    return Cause(CONTEXT_LIMIT) if plan.at_most >= plan.limits.limit else None
 
 
 def _model_asked(turn: Turn, covered: int) -> bool:

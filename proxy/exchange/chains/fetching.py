@@ -3,39 +3,46 @@
 import asyncio
 from urllib.parse import quote
 
+from cachetools import TTLCache
+
 from proxy.compaction.ports import Turn
-from proxy.exchange.provider import CallersProvider
+from proxy.exchange.ports import Upstream
 from proxy.responses import wire
 from proxy.responses.wire import Json, as_list, as_object, as_text
 from proxy.store.chains import Chain, Link
 
 _FETCH_SECONDS = 60
+_RETRY_SECONDS = 600
 _MAX_ITEMS = 20_000
 _IMAGES = "include[]=message.input_image.image_url&include[]=computer_call_output.output.image_url"
 _PAGE = f"order=asc&limit=100&{_IMAGES}"
 
 
-async def fetch_chain(provider: CallersProvider, turn: Turn, response_id: str) -> Chain | None:
-    """The history behind a response, for one request. A failure is not repeated for a while.
+class Fetcher:
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._unfetchable: TTLCache[str, bool] = TTLCache(10_000, _RETRY_SECONDS)
 
-    It is never kept under the response's id. Another replica may hold our own record of that, which
-    differs from the provider's once compacted, and the two would then never agree on a checkpoint.
-    """
-    service, scope = provider.service, turn.scope
-    if not turn.policy.record or scope.conversation in service.unfetchable_chains:
-        return None
-    try:
-        items = await asyncio.wait_for(_history(provider, response_id), _FETCH_SECONDS)
-    except TimeoutError:
-        items = []
-    run = wire.join(map(wire.dumps, items))
-    if not 0 < len(run) <= service.admission.max_body_bytes:
-        service.unfetchable_chains[scope.conversation] = True
-        return None
-    return Chain(Link(id=response_id, label=turn.label), [run])
+    async def fetch(self, provider: Upstream, turn: Turn, response_id: str) -> Chain | None:
+        """The history behind a response, for one request. A failure is not repeated for a while.
+
+        It is never kept under the response's id. Another replica may hold our own record of that, which
+        differs from the provider's once compacted, and the two would then never agree on a checkpoint.
+        """
+        if not turn.policy.record or turn.scope.conversation in self._unfetchable:
+            return None
+        try:
+            items = await asyncio.wait_for(_history(provider, response_id), _FETCH_SECONDS)
+        except TimeoutError:
+            items = []
+        run = wire.join(map(wire.dumps, items))
+        if not 0 < len(run) <= self._max_bytes:
+            self._unfetchable[turn.scope.conversation] = True
+            return None
+        return Chain(Link(id=response_id, label=turn.label), [run])
 
 
-async def _history(provider: CallersProvider, response_id: str) -> list[Json]:
+async def _history(provider: Upstream, response_id: str) -> list[Json]:
     items: list[Json] = []
     while response_id:
         route = f"/responses/{quote(response_id, safe='').replace('.', '%2E')}"
@@ -56,7 +63,7 @@ async def _history(provider: CallersProvider, response_id: str) -> list[Json]:
     return items
 
 
-async def _input_items(provider: CallersProvider, route: str) -> list[Json] | None:
+async def _input_items(provider: Upstream, route: str) -> list[Json] | None:
     items: list[Json] = []
     after = ""
     while len(items) <= _MAX_ITEMS:

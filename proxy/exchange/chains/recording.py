@@ -7,6 +7,7 @@ import msgspec
 from proxy.compaction.ports import Turn
 from proxy.compaction.when.measure import Position
 from proxy.exchange.chains.resolve import LocalLinks, Resolved
+from proxy.exchange.request import Request
 from proxy.responses import wire
 from proxy.responses.items import type_of
 from proxy.responses.wire import Json
@@ -21,6 +22,12 @@ class Recorder:
     local: LocalLinks | None
     resolved: Resolved
     turn: Turn
+    is_whole: bool  # we know all that the model read
+
+    @classmethod
+    def of(cls, chains: Chains, request: Request) -> "Recorder":
+        is_whole = request.resolved.is_whole and not request.arrival.has_unseen_input()
+        return cls(chains, request.arrival.local, request.resolved, request.turn, is_whole)
 
     @property
     def may_store_content(self) -> bool:
@@ -35,7 +42,7 @@ class Recorder:
         if not link.id or len(link.id) > _MAX_ID_CHARACTERS:
             return
         stores = self.may_store_content
-        if resolved.is_whole and (stores or self.local is not None):
+        if self.is_whole and (stores or self.local is not None):
             link = self._with_input(link, position if stores else None)
             link = msgspec.structs.replace(link, output=wire.join(map(wire.dumps, output)))
         if resolved.conversation_id:

@@ -5,23 +5,20 @@ from dataclasses import dataclass
 from cachetools import LRUCache
 
 from proxy import faults
-from proxy.app import Service
 from proxy.background import offload
-from proxy.compaction.ports import Provider, Turn
-from proxy.compaction.records import Scope
-from proxy.config import Config
-from proxy.exchange.caller import Caller, as_label, cohort_of
+from proxy.exchange.caller import Caller
 from proxy.exchange.sealed import Opened, open_items, without_references
+from proxy.history.memo import Memo
 from proxy.history.outline import History
 from proxy.responses import wire
 from proxy.responses.body import Body, read_body
 from proxy.responses.items import SEALED_MARKER, Kind, message
-from proxy.store.chains import Chain, Link
+from proxy.store.chains import Chain, Chains, Link
+from proxy.store.cipher import Cipher
 
 LocalLinks = LRUCache[str, Link]
 
 _INLINE_BYTES = 1 << 20
-_MAX_MODEL_CHARACTERS = 256
 
 
 @dataclass(slots=True)
@@ -40,90 +37,80 @@ class Resolved:
     label: str = ""  # inherited from the chain or an item
 
 
-async def read_request(service: Service, caller: Caller, data: bytes | None) -> History | None:
-    """None for what is not a JSON object that we can read."""
-    try:
-        return await service.memo.read(data, caller.tenant_key, caller.label) if data else None
-    except Exception as error:
-        if not isinstance(error, wire.Unreadable):
-            faults.survived("planning", error)
-        return None
+class Resolver:
+    def __init__(self, memo: Memo, chains: Chains, cipher: Cipher, max_bytes: int) -> None:
+        self._memo, self._chains, self._cipher, self._max_bytes = memo, chains, cipher, max_bytes
 
+    async def read(self, caller: Caller, data: bytes | None) -> History | None:
+        """None for what is not a JSON object that we can read."""
+        try:
+            return await self._memo.read(data, caller.tenant_key, caller.label) if data else None
+        except Exception as error:
+            if not isinstance(error, wire.Unreadable):
+                faults.survived("planning", error)
+            return None
 
-async def resolve(
-    service: Service,
-    caller: Caller,
-    sent: History,
-    local: LocalLinks | None,
-    steering: bytes = b"",
-    fetched: Chain | None = None,
-) -> Resolved:
-    """`steering` is input that the provider holds, and will put before this request's. Raises Refusal."""
-    body, chains = sent.body, service.store.chains
-    resolved = Resolved(
-        body,
-        sent,
-        wire.as_count(body.get("max_output_tokens")),
-        previous_id=body.text("previous_response_id"),
-    )
-    if conversation := body.get("conversation"):
-        resolved.conversation_id = wire.as_text(wire.as_object(conversation).get("id") or conversation)
-        resolved.parent = await chains.get(caller.tenant, resolved.conversation_id)
-        resolved.is_whole = False
-    elif resolved.previous_id:
-        chain = fetched or await chains.resolve(caller.tenant, resolved.previous_id, local)
-        resolved.parent, resolved.label = (chain.head, chain.head.label) if chain else (None, "")
-        resolved.keeps_history, resolved.was_fetched = True, fetched is not None
-        resolved.is_whole = bool(chain and chain.runs is not None)
-        if chain and chain.runs is not None:
-            resolved.delta = wire.join([steering, items_of(body.raw("input"))])
-            unchained = read_body(body.edited({"previous_response_id": None, "input": b"[]"}))
-            resolved.history = await _read(service, caller, unchained, [*chain.runs, resolved.delta])
-    elif not body.has_item_array and (items := items_of(body.raw("input"))):
-        resolved.history = await _read(service, caller, body, [items])
+    async def resolve(
+        self,
+        caller: Caller,
+        sent: History,
+        local: LocalLinks | None,
+        steering: bytes = b"",
+        fetched: Chain | None = None,
+    ) -> Resolved:
+        """`steering` is input that the provider holds, and will put before this request's. Raises Refusal."""
+        body, chains = sent.body, self._chains
+        resolved = Resolved(
+            body,
+            sent,
+            wire.as_count(body.get("max_output_tokens")),
+            previous_id=body.text("previous_response_id"),
+        )
+        if conversation := body.get("conversation"):
+            resolved.conversation_id = wire.as_text(wire.as_object(conversation).get("id") or conversation)
+            resolved.parent = await chains.get(caller.tenant, resolved.conversation_id)
+            resolved.is_whole = False
+        elif resolved.previous_id:
+            chain = fetched or await chains.resolve(caller.tenant, resolved.previous_id, local)
+            resolved.parent, resolved.label = (chain.head, chain.head.label) if chain else (None, "")
+            resolved.keeps_history, resolved.was_fetched = True, fetched is not None
+            resolved.is_whole = bool(chain and chain.runs is not None)
+            if chain and chain.runs is not None:
+                resolved.delta = wire.join([steering, items_of(body.raw("input"))])
+                unchained = read_body(body.edited({"previous_response_id": None, "input": b"[]"}))
+                resolved.history = await self._read(caller, unchained, [*chain.runs, resolved.delta])
+        elif not body.has_item_array and (items := items_of(body.raw("input"))):
+            resolved.history = await self._read(caller, body, [items])
 
-    if runs := without_references(resolved.history):
-        resolved.history = await _read(service, caller, resolved.history.body, runs)
-        resolved.was_opened = resolved.keeps_history = True
-    history = resolved.history
-    if Kind.SEALED in history.outline.kinds:
-        opened = await _opened(service, history)
-        resolved.history = await _read(service, caller, history.body, opened.runs)
-        resolved.was_opened, resolved.label = True, opened.label
-    return resolved
+        if runs := without_references(resolved.history):
+            resolved.history = await self._read(caller, resolved.history.body, runs)
+            resolved.was_opened = resolved.keeps_history = True
+        history = resolved.history
+        if Kind.SEALED in history.outline.kinds:
+            opened = await self._opened(history)
+            resolved.history = await self._read(caller, history.body, opened.runs)
+            resolved.was_opened, resolved.label = True, opened.label
+        return resolved
 
+    async def with_items_opened(self, caller: Caller, data: bytes | None) -> bytes | None:
+        """For the routes that add `items` to a conversation. None if none of them is ours. Raises Refusal."""
+        if not data or SEALED_MARKER.encode() not in data:
+            return None
+        try:
+            body = read_body(data)
+            history = await self._memo.read(b'{"input":%s}' % body.raw("items"), caller.tenant_key)
+        except wire.Unreadable:
+            return None
+        if Kind.SEALED not in history.outline.kinds:
+            return None
+        return body.edited({"items": b"[%s]" % wire.join((await self._opened(history)).runs)})
 
-def turn_of(resolved: Resolved, caller: Caller, config: Config, provider: Provider) -> Turn:
-    """The request as compaction sees it. With no family, a history matches and makes no checkpoint."""
-    history, body = resolved.history, resolved.sent
-    model = body.text("model")[:_MAX_MODEL_CHARACTERS]
-    policy = caller.policy(config, model)
-    family = history.family if resolved.is_whole else b""
-    named = resolved.conversation_id or body.text("prompt_cache_key") or resolved.label
-    label = caller.label or as_label(named or family.hex() or resolved.previous_id)
-    scope = Scope(caller.tenant, family, caller.account(label))
-    return Turn(
-        history, scope, model, policy, config.models, provider, label, cohort_of(policy, scope.conversation)
-    )
+    async def _opened(self, history: History) -> Opened:
+        is_heavy = len(history.body.data) > _INLINE_BYTES
+        return await offload(is_heavy, open_items, self._cipher, history, self._max_bytes)
 
-
-async def with_items_opened(service: Service, caller: Caller, data: bytes | None) -> bytes | None:
-    """For the routes that add `items` to a conversation. None if none of them is ours. Raises Refusal."""
-    if not data or SEALED_MARKER.encode() not in data:
-        return None
-    try:
-        body = read_body(data)
-        history = await service.memo.read(b'{"input":%s}' % body.raw("items"), caller.tenant_key)
-    except wire.Unreadable:
-        return None
-    if Kind.SEALED not in history.outline.kinds:
-        return None
-    return body.edited({"items": b"[%s]" % wire.join((await _opened(service, history)).runs)})
-
-
-async def _opened(service: Service, history: History) -> Opened:
-    cipher, limit = service.store.vault.keyring.cipher, service.admission.max_body_bytes
-    return await offload(len(history.body.data) > _INLINE_BYTES, open_items, cipher, history, limit)
+    async def _read(self, caller: Caller, body: Body, runs: list[wire.Bytes]) -> History:
+        return await self._memo.read(body.with_input(runs), caller.tenant_key, caller.label)
 
 
 def items_of(raw_input: wire.Bytes) -> bytes:
@@ -134,7 +121,3 @@ def items_of(raw_input: wire.Bytes) -> bytes:
     if not isinstance(value, str | None):
         raise wire.Unreadable("input is neither text nor a list")
     return b"" if value is None else wire.dumps(message("user", value))
-
-
-async def _read(service: Service, caller: Caller, body: Body, runs: list[wire.Bytes]) -> History:
-    return await service.memo.read(body.with_input(runs), caller.tenant_key, caller.label)

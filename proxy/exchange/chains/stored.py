@@ -1,47 +1,50 @@
 """Routes about one stored response: polling, a resumed stream, cancelling and deleting."""
 
+from collections.abc import Mapping
+
 import msgspec
 
 from proxy import faults
-from proxy.app import Service
+from proxy.accounting.books import Books
+from proxy.compaction.policy import Model
 from proxy.exchange.caller import Caller
+from proxy.exchange.ports import Upstream
 from proxy.exchange.settling import Unbooked
-from proxy.exchange.steps import Answer, Forward, Step
-from proxy.exchange.visit import Visit
+from proxy.exchange.steps import Answer, Attempt, Handling, Step
 from proxy.responses import wire
 from proxy.responses.amend import Amendment
 from proxy.responses.reply import Reply, Usage
-from proxy.store.chains import Link
-from proxy.store.vault import Unavailable
+from proxy.store.chains import Chains, Link
+from proxy.store.vault import Unavailable, Vault
 
 _BOOKED_SECONDS = 86_400
 
 
-class StoredResponse:
+class StoredResponse(Handling):
     def __init__(
-        self, service: Service, caller: Caller, visit: Visit, response_id: str, deleting: bool
+        self,
+        chains: Chains,
+        vault: Vault,
+        books: Books,
+        models: Mapping[str, Model],
+        caller: Caller,
+        upstream: Upstream,
+        response_id: str,
+        deleting: bool,
     ) -> None:
-        self._service, self._visit, self._deleting = service, visit, deleting
-        self._chains, self._tenant, self._id = service.store.chains, caller.tenant, response_id
-        self._is_tenant = not caller.is_claimed or caller.credential in service.accepted_credentials
+        self._chains, self._vault, self._books, self._models = chains, vault, books, models
+        self._tenant, self._id, self._deleting = caller.tenant, response_id, deleting
+        self._is_tenant = not caller.is_claimed or upstream.is_trusted
 
     async def begin(self) -> Step:
         link = await self._chains.get(self._tenant, self._id)
         if self._deleting and link and not link.is_upstream and self._is_tenant:
             await self._delete()
-            self._visit.outcome = "ok"
-            return Answer({"id": self._id, "object": "response.deleted", "deleted": True}, is_stream=False)
+            return Answer({"id": self._id, "object": "response.deleted", "deleted": True})
         shown = link.shown_previous_id if link and not self._deleting else ""
-        return Forward(amendment=Amendment(shown) if shown else None)
+        return Attempt(editor=Amendment(shown) if shown else None)
 
-    async def recover(self, reply: Reply) -> None:
-        return None
-
-    def reply_headers(self, status: int) -> dict[str, str]:
-        return {}
-
-    async def finish(self, reply: Reply) -> None:
-        self._visit.replied(reply)
+    async def settle(self, attempt: Attempt, reply: Reply, *, is_examined: bool) -> None:
         try:
             if self._deleting and (reply.status < 300 or (reply.status == 404 and self._is_tenant)):
                 await self._delete()
@@ -60,16 +63,13 @@ class StoredResponse:
 
     async def _book(self, link: Link, reply: Reply) -> None:
         unbooked = msgspec.msgpack.decode(link.unbooked, type=Unbooked)
-        service, entry = self._service, unbooked.entry
+        entry = unbooked.entry
         usage = reply.usage or Usage(link.tokens, estimated=True)
         output = wire.join(map(wire.dumps, reply.output)) if link.has_content else b""
         done = msgspec.structs.replace(link, unbooked=b"", tokens=usage.input + usage.output, output=output)
         # Polls may race, on any replica.
-        if await service.store.vault.count(f"{self._tenant}:booked:{link.id}", 1, _BOOKED_SECONDS) in (
-            1,
-            None,
-        ):
-            service.books.answered(entry, usage, reply.withheld, service.config.models)
+        if await self._vault.count(f"{self._tenant}:booked:{link.id}", 1, _BOOKED_SECONDS) in (1, None):
+            self._books.answered(entry, usage, reply.withheld, self._models)
         await self._chains.record(self._tenant, entry.account, done, is_chained=bool(link.ancestors))
         if unbooked.conversation_id:
             size = Link(id=unbooked.conversation_id, label=link.label, tokens=done.tokens)

@@ -1,7 +1,7 @@
 """Our answer to a client's request for compaction, in the protocol's own shape."""
 
-from proxy.compaction.engine import Plan
 from proxy.compaction.ports import Feature, Turn
+from proxy.compaction.when.plan import Plan
 from proxy.exchange.sealed import Sealed, seal_item
 from proxy.history.outline import History
 from proxy.responses import wire

@@ -9,8 +9,8 @@ from aiohttp import HttpVersion11, web
 from proxy.background import offload
 from proxy.compression import ENCODINGS, Corrupt, Decoder, TooLarge, encode
 from proxy.exchange.admission import Admission, Ticket
-from proxy.exchange.headers import Headers, encoding_of, for_new_bytes
 from proxy.responses.errors import Refusal
+from proxy.server.headers import Headers, encoding_of, for_new_bytes
 
 _INLINE_BYTES = 2 << 20
 
@@ -28,6 +28,9 @@ class Received:
         if self.encoding:
             changed = await offload(len(changed) > _INLINE_BYTES // 4, encode, changed, self.encoding)
         return for_new_bytes(headers), changed
+
+
+RequestBody = Received | AsyncIterator[bytes] | None
 
 
 async def receive(request: web.BaseRequest, admission: Admission, ticket: Ticket, seconds: float) -> Received:

@@ -7,14 +7,16 @@ from typing import Literal, TypeVar
 
 from aiohttp import WSMsgType, web
 
-from proxy.app import Service
+from proxy.accounting.books import Books
+from proxy.background import Tasks
 from proxy.exchange.admission import Ticket
-from proxy.exchange.caller import Caller
 from proxy.exchange.visit import Visit
 from proxy.responses import wire
 from proxy.responses.errors import Refusal
 from proxy.responses.wire import Json
+from proxy.server.lifecycle import Lifecycle
 from proxy.server.outbound import UpstreamSocket
+from proxy.server.upstream import CallersUpstream
 from proxy.server.websocket.steering import Steering
 from proxy.store.chains import connection_links
 
@@ -25,22 +27,25 @@ ClientSocket = web.WebSocketResponse[Literal[False]]
 class Connection:
     def __init__(
         self,
-        service: Service,
-        caller: Caller,
+        provider: CallersUpstream,
         ticket: Ticket,
         client: ClientSocket,
         upstream: UpstreamSocket,
+        lifecycle: Lifecycle,
+        books: Books,
+        tasks: Tasks,
+        max_history_bytes: int,
     ) -> None:
-        self.service, self.caller, self.ticket = service, caller, ticket
-        self.client, self.upstream = client, upstream
-        self.links = connection_links(service.admission.max_body_bytes)
+        self.provider, self.caller, self.ticket = provider, provider.caller, ticket
+        self.client, self.upstream, self.lifecycle = client, upstream, lifecycle
+        self.links = connection_links(max_history_bytes)
         self.steering = Steering()
         self.other_frames = 0  # how many the client has sent that were no request
-        self.unseen_inputs = 0  # how many of those gave a response input that is in no request
+        self._books, self._tasks = books, tasks
         self._counted_bytes = 0
 
     def new_visit(self) -> Visit:
-        return Visit(self.service.books, "websocket", self.service.config.policy.team, "responses")
+        return Visit(self._books, "websocket", self.lifecycle.config.policy.team, "responses")
 
     def count_links(self) -> None:
         self.ticket.adjust(int(self.links.currsize) - self._counted_bytes)
@@ -64,13 +69,13 @@ class Connection:
 
     async def patiently(self, lane: str, work: Awaitable[T]) -> T:
         """Keep the client from giving up while it waits for `work`."""
-        loop, seconds = asyncio.get_running_loop(), self.service.settings.keepalive_seconds
+        loop, seconds = asyncio.get_running_loop(), self.lifecycle.config.settings.keepalive_seconds
 
         timer: asyncio.TimerHandle
 
         def remind() -> None:
             nonlocal timer
-            self.service.tasks.start(self._keep_alive(lane))
+            self._tasks.start(self._keep_alive(lane))
             timer = loop.call_later(seconds, remind)
 
         timer = loop.call_later(seconds, remind)

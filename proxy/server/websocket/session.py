@@ -2,23 +2,30 @@
 
 import asyncio
 import contextlib
+from dataclasses import dataclass
 
 import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, web
 from aiohttp.http_websocket import WSMessageTextBytes
 
-from proxy.app import Service
-from proxy.exchange import headers as header_rules
+from proxy.accounting.books import Books
+from proxy.background import Tasks
+from proxy.config import Config
 from proxy.exchange.admission import Ticket
 from proxy.exchange.caller import Caller
-from proxy.exchange.chains.resolve import read_request
+from proxy.exchange.driver import Driver
+from proxy.exchange.exchange import Exchange
 from proxy.exchange.visit import Visit
 from proxy.responses import wire
+from proxy.responses.body import Body
 from proxy.responses.errors import Refusal
 from proxy.responses.reply import Event, read_event
+from proxy.server import headers as header_rules
+from proxy.server.lifecycle import Lifecycle
 from proxy.server.outbound import UpstreamSocket
+from proxy.server.upstream import CallersUpstream
 from proxy.server.websocket.connection import ClientSocket, Connection
-from proxy.server.websocket.lane import Lane, Request
+from proxy.server.websocket.lane import Lane, Queued
 
 _MAX_LANES = 64
 _ABOUT_A_LANE = ("invalid_stream_id", "websocket_stream_limit_reached")
@@ -27,38 +34,59 @@ _SETTLE_SECONDS = 5
 _QUIET_POLL_SECONDS = 0.05
 
 
-async def serve_socket(
-    service: Service, request: web.BaseRequest, caller: Caller, visit: Visit, ticket: Ticket
-) -> web.StreamResponse:
-    offered = [name.strip() for name in request.headers.get("Sec-WebSocket-Protocol", "").split(",") if name]
-    if not web.WebSocketResponse(protocols=offered).can_prepare(request):
-        raise Refusal(400, "invalid_handshake", "The WebSocket handshake is not valid.")
-    headers = header_rules.for_handshake(caller.headers)
-    upstream = await service.outbound.open_socket(caller.destination.url(), headers, offered)
-    try:
-        client: ClientSocket = web.WebSocketResponse(
-            protocols=[upstream.protocol] if upstream.protocol else [],
-            max_msg_size=service.admission.max_body_bytes + 1,  # the least that aiohttp refuses
-            autoclose=False,  # or this handler would be cancelled before it had passed the close on
-            compress=False,
-            decode_text=False,
-        )
-        # aiohttp has no public way to the headers of a handshake.
-        client.headers.extend(header_rules.for_handshake(header_rules.to_client(upstream._response.headers)))
-        is_managed = caller.destination.path.rstrip("/") == "/responses"
-        if is_managed and _may_apply_checkpoints(service, caller):
-            client.headers["x-reasoning-included"] = "true"
-        await client.prepare(request)
-        visit.outcome = "ok"
-        await _Session(Connection(service, caller, ticket, client, upstream), is_managed).run(request)
-        return client
-    finally:
-        upstream._response.close()
+@dataclass(slots=True, frozen=True)
+class Sockets:
+    lifecycle: Lifecycle
+    books: Books
+    tasks: Tasks
+    driver: Driver
+    exchange: Exchange
+    max_body_bytes: int
+
+    async def serve(
+        self, request: web.BaseRequest, provider: CallersUpstream, visit: Visit, ticket: Ticket
+    ) -> web.StreamResponse:
+        caller, protocols = provider.caller, request.headers.get("Sec-WebSocket-Protocol", "")
+        offered = [name.strip() for name in protocols.split(",") if name]
+        if not web.WebSocketResponse(protocols=offered).can_prepare(request):
+            raise Refusal(400, "invalid_handshake", "The WebSocket handshake is not valid.")
+        headers = header_rules.for_handshake(provider.headers)
+        upstream = await provider.outbound.open_socket(caller.destination.url(), headers, offered)
+        try:
+            client: ClientSocket = web.WebSocketResponse(
+                protocols=[upstream.protocol] if upstream.protocol else [],
+                max_msg_size=self.max_body_bytes + 1,  # the least that aiohttp refuses
+                autoclose=False,  # or this handler would be cancelled before it had passed the close on
+                compress=False,
+                decode_text=False,
+            )
+            # aiohttp has no public way to the headers of a handshake.
+            client.headers.extend(
+                header_rules.for_handshake(header_rules.to_client(upstream._response.headers))
+            )
+            is_managed = caller.destination.path.rstrip("/") == "/responses"
+            if is_managed and _may_apply_checkpoints(self.lifecycle.config, caller):
+                client.headers["x-reasoning-included"] = "true"
+            await client.prepare(request)
+            visit.outcome = "ok"
+            connection = Connection(
+                provider,
+                ticket,
+                client,
+                upstream,
+                self.lifecycle,
+                self.books,
+                self.tasks,
+                self.max_body_bytes,
+            )
+            await _Session(self, connection, is_managed).run(request)
+            return client
+        finally:
+            upstream._response.close()
 
 
-def _may_apply_checkpoints(service: Service, caller: Caller) -> bool:
+def _may_apply_checkpoints(config: Config, caller: Caller) -> bool:
     """The handshake is the only place for that header, and it comes before the model is known."""
-    config = service.config
     policies = [caller.policy(config, model) for model in {"", *(rule.match.model for rule in config.rules)}]
     return any(
         p.mode in ("on", "drain") and not (caller.override == "off" and p.allow_override) for p in policies
@@ -66,9 +94,8 @@ def _may_apply_checkpoints(service: Service, caller: Caller) -> bool:
 
 
 class _Session:
-    def __init__(self, connection: Connection, is_managed: bool) -> None:
-        self._connection = connection
-        self._is_managed = is_managed
+    def __init__(self, sockets: Sockets, connection: Connection, is_managed: bool) -> None:
+        self._sockets, self._connection, self._is_managed = sockets, connection, is_managed
         self._lanes: dict[str, Lane] = {}
 
     async def run(self, request: web.BaseRequest) -> None:
@@ -87,9 +114,7 @@ class _Session:
             if request.transport:
                 request.transport.close()
             return
-        await asyncio.wait(
-            [connection.service.tasks.start(_close(s, code, reason)) for s in (upstream, client)]
-        )
+        await asyncio.wait([self._sockets.tasks.start(_close(s, code, reason)) for s in (upstream, client)])
 
     async def _from_client(self) -> tuple[int, str]:
         connection = self._connection
@@ -104,17 +129,18 @@ class _Session:
 
     async def _dispatch(self, data: bytes) -> None:
         connection = self._connection
-        sent = await read_request(connection.service, connection.caller, data)
+        sent = await self._sockets.exchange.resolver.read(connection.caller, data)
         kind = name = previous_id = ""
         with contextlib.suppress(wire.Unreadable):
             if sent is not None:
                 kind, name, previous_id = map(sent.body.text, ("type", "stream_id", "previous_response_id"))
                 if kind == "response.steer":
                     connection.steering.submitted(sent.body)
-        connection.unseen_inputs += kind == "response.inject" or "content_part_buffer" in kind
         try:
+            if sent is not None and (lane := self._lane_given_input(kind, name, sent.body)):
+                lane.has_unseen_input = True
             if sent is not None and kind == "response.create":
-                self._lane_named(name).enqueue(Request(sent, previous_id))
+                self._lane_named(name).enqueue(Queued(sent, previous_id))
             elif name in self._lanes and kind != "response.steer":
                 await self._lanes[name].send_in_order(data)
             else:
@@ -125,12 +151,22 @@ class _Session:
             visit.close()
             await connection.refuse(name, refusal)
 
+    def _lane_given_input(self, kind: str, name: str, frame: Body) -> Lane | None:
+        """The one whose response gets input by this frame, which no request then shows."""
+        if "content_part_buffer" in kind:
+            return self._lane_named(name)
+        if kind != "response.inject":
+            return None
+        target = wire.as_text(wire.load_object(frame.data).get("response_id"))
+        aimed_at = (lane for lane in self._lanes.values() if target and lane.response_id == target)
+        return next(aimed_at, self._lanes.get(name) if name or not target else None)
+
     def _lane_named(self, name: str) -> Lane:
         if name not in self._lanes:
             if len(self._lanes) >= _MAX_LANES:
                 message = f"The proxy allows {_MAX_LANES} streams on one connection."
                 raise Refusal(400, "websocket_stream_limit_reached", message)
-            self._lanes[name] = Lane(self._connection, name)
+            self._lanes[name] = Lane(self._connection, name, self._sockets.driver, self._sockets.exchange)
         return self._lanes[name]
 
     async def _from_upstream(self) -> tuple[int, str]:
@@ -165,7 +201,7 @@ class _Session:
         return in_flight[0] if len(in_flight) == 1 and not lane and not is_stray else lane
 
     async def _stop(self) -> tuple[int, str]:
-        await self._connection.service.stopping.wait()
+        await self._connection.lifecycle.stopping.wait()
         while any(lane.is_busy for lane in self._lanes.values()):
             await asyncio.sleep(_QUIET_POLL_SECONDS)
         return WSCloseCode.SERVICE_RESTART, "The proxy is restarting."

@@ -47,7 +47,7 @@ class Overflowed(Failed):
 
 
 @dataclass(slots=True)
-class Job:
+class Compaction:
     """One compaction in the making."""
 
     turn: Turn
@@ -67,6 +67,19 @@ class Job:
     def budgets(self) -> Budgets:
         scene = self.scene
         return Budgets.of(self.turn.policy, self.limits, scene.fixed, scene.size, max(1.0, scene.scale))
+
+    @property
+    def measured(self) -> float:
+        """The request as it stands, in the provider's tokens."""
+        return (self.scene.fixed + self.scene.size) * self.scene.scale
+
+    @property
+    def must_shrink(self) -> bool:
+        return self.cause.is_refusal or self.measured > self.limits.fits
+
+    @property
+    def is_urgent(self) -> bool:
+        return self.must_shrink or self.measured > self.limits.hard_cap
 
     async def use(self, model: str) -> None:
         self.model = model
@@ -134,7 +147,7 @@ class Job:
             raise Failed("the side call did not complete", passing=True)
 
     async def _shrink(self, overflow: Overflow, items: list[Item], *, is_stated: bool) -> None:
-        """An overflow that we only infer makes this job's calls smaller, and leaves the window alone."""
+        """An overflow that we only infer makes this compaction's calls smaller, and leaves the window alone."""
         turn, scene, sent = self.turn, self.scene, self._tokens(items)
         if is_stated:
             measurable = not any(item.unmeasured for item in items)

@@ -1,7 +1,7 @@
 """Whether the provider does the compaction that a request asks for: known, or found out by trying."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from proxy.compaction.learned.support import Support
 from proxy.compaction.ports import Feature, Turn
@@ -24,7 +24,7 @@ _LACKING = re.compile(
 _MISSING_OBJECT = re.compile(r"model|deployment|previous.response|with id", re.IGNORECASE)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, frozen=True)
 class Negotiation:
     feature: Feature
     supported: bool | None
@@ -44,12 +44,13 @@ class Negotiation:
         """The compaction comes along with an ordinary response."""
         return self.feature == "context_management"
 
-    def is_refused_by(self, reply: Reply) -> bool:
-        """If so, the feature counts as lacking for the rest of this request."""
+    def refused_by(self, reply: Reply) -> "Negotiation | None":
+        """If it is, the feature counts as lacking for the rest of this request."""
         was_withdrawn = reply.status == 404 and self._turn.provider.configured_support(self.feature) is None
-        if (self.supported is None or (self.supported and was_withdrawn)) and self._may_show_lack(reply):
-            self.supported, self._refusal = False, reply
-        return self._refusal is reply
+        is_open = self.supported is None or (self.supported and was_withdrawn)
+        return (
+            replace(self, supported=False, _refusal=reply) if is_open and self._may_show_lack(reply) else None
+        )
 
     def confirm_by_reply(self, reply: Reply, limit: int) -> None:
         """Given a reply that the provider accepted, with the feature or after a refusal without it."""

@@ -1,34 +1,43 @@
 """The calls that the proxy makes for itself, with the caller's credential."""
 
 import asyncio
-from dataclasses import dataclass
 
 import aiohttp
+from cachetools import TTLCache
 
-from proxy.app import Service
 from proxy.compaction.ports import Feature
-from proxy.compression import Corrupt, TooLarge
 from proxy.exchange.caller import Caller
-from proxy.exchange.headers import for_side_call
-from proxy.exchange.tap import Tap
+from proxy.exchange.ports import Head
+from proxy.exchange.tap import BodyTap
 from proxy.responses import wire
 from proxy.responses.errors import ProviderError, Refusal
 from proxy.responses.items import message
 from proxy.responses.reply import Reply
-from proxy.responses.sse import EventTooLarge
 from proxy.responses.wire import Json, as_count, as_list, as_object, as_text
+from proxy.server.headers import encoding_of, for_side_call, to_upstream
+from proxy.server.outbound import Outbound
 
 _LISTING_SECONDS = 3
 _PROBE_SECONDS = 60
+_TRUSTED_SECONDS = 600
 _MAX_DOCUMENT_BYTES = 64 << 20
 _WINDOW_FIELDS = ("n_ctx", "max_model_len", "context_length")
-_NO_ANSWER = (Refusal, TimeoutError, aiohttp.ClientError, EventTooLarge, Corrupt, TooLarge)
+_NO_ANSWER = (Refusal, TimeoutError, aiohttp.ClientError)
 
 
-@dataclass(slots=True)
-class CallersProvider:
-    service: Service
-    caller: Caller
+class Upstreams:
+    def __init__(self, outbound: Outbound) -> None:
+        self._outbound = outbound
+        self._accepted: TTLCache[bytes, bool] = TTLCache(100_000, _TRUSTED_SECONDS)
+
+    def of(self, caller: Caller) -> "CallersUpstream":
+        return CallersUpstream(self._outbound, self._accepted, caller)
+
+
+class CallersUpstream:
+    def __init__(self, outbound: Outbound, accepted: TTLCache[bytes, bool], caller: Caller) -> None:
+        self.outbound, self.caller, self._accepted = outbound, caller, accepted
+        self.headers = to_upstream(caller.received)
 
     @property
     def url(self) -> str:
@@ -36,34 +45,35 @@ class CallersProvider:
 
     @property
     def is_trusted(self) -> bool:
-        return self.caller.credential in self.service.accepted_credentials
+        return self.caller.credential in self._accepted
 
     def trust(self) -> None:
-        self.service.accepted_credentials[self.caller.credential] = True
+        self._accepted[self.caller.credential] = True
 
     def configured_support(self, feature: Feature) -> bool | None:
         supported: bool | None = getattr(self.caller.destination.upstream.supports, feature)
         return supported
 
     async def call(self, route: str, body: bytes, metadata: Json, seconds: float) -> Reply:
-        headers = for_side_call(self.caller.headers)
+        headers = for_side_call(self.headers)
         headers["Content-Type"] = "application/json"
         headers["Accept"] = "text/event-stream" if route == "/responses" else "application/json"
         headers["x-compaction-metadata"] = wire.dumps(metadata).decode()
-        url, reply = self.caller.destination.url(route), Reply(0)
+        url, reply, has_ended = self.caller.destination.url(route), Reply(0), False
         try:
             async with (
                 asyncio.timeout(seconds),
-                await self.service.outbound.send("POST", url, headers, body) as up,
+                await self.outbound.send("POST", url, headers, body) as up,
             ):
-                tap = Tap(up.status, up.headers, _MAX_DOCUMENT_BYTES)
+                tap = BodyTap(Head(up.status, encoding=encoding_of(up.headers)), _MAX_DOCUMENT_BYTES)
                 reply = tap.reply
                 pause = up.headers.get("Retry-After", "")
                 reply.retry_after = float(pause[:9]) if pause.isdecimal() else 0
-                while not reply.is_final and (chunk := await up.content.readany()):
-                    tap.feed(chunk)
-                if not reply.is_final:
-                    tap.finish()
+                while not reply.is_final and not has_ended:
+                    tap.feed(await up.content.readany(), has_ended := up.content.at_eof())
+                    tap.due()
+                    if not tap.is_readable:
+                        reply.error = ProviderError(0)
         except _NO_ANSWER:
             reply.error = reply.error or ProviderError(0)
         if reply.was_accepted:
@@ -74,7 +84,7 @@ class CallersProvider:
         """The document, or an empty one. The caller sets the time-out."""
         url, data = self.caller.destination.url(route, query), bytearray()
         try:
-            async with await self.service.outbound.send("GET", url, for_side_call(self.caller.headers)) as up:
+            async with await self.outbound.send("GET", url, for_side_call(self.headers)) as up:
                 async for chunk in up.content.iter_any():
                     data += chunk
                     if len(data) > _MAX_DOCUMENT_BYTES:

@@ -1,0 +1,67 @@
+"""Lays a request open for its compaction. That tokenizes, so it happens on a thread."""
+
+import asyncio
+from dataclasses import replace
+from functools import partial
+
+from proxy.compaction.keep.scene import Scene, read_scene
+from proxy.compaction.learned.windows import Windows
+from proxy.compaction.matching import Matcher
+from proxy.compaction.ports import Books, Turn
+from proxy.compaction.records import Checkpoint
+from proxy.compaction.run.finalize import first_report
+from proxy.compaction.strategies.side_calls import Compaction
+from proxy.compaction.when.limits import Window
+from proxy.compaction.when.plan import Plan
+from proxy.compaction.when.triggers import CIPHERTEXT_REFUSED, Cause
+from proxy.history import cuts
+from proxy.responses.errors import Refusal
+
+
+class Stage:
+    def __init__(
+        self, matcher: Matcher, windows: Windows, books: Books, wrappers: tuple[str, ...], max_side_calls: int
+    ) -> None:
+        self._matcher, self._windows, self._books, self._wrappers = matcher, windows, books, wrappers
+        self._slots = asyncio.Semaphore(max_side_calls)
+
+    async def set(self, turn: Turn, plan: Plan, cause: Cause) -> Compaction | None:
+        """None if nothing could be gained, and the provider should judge. Raises Refusal."""
+        if cause.reason == CIPHERTEXT_REFUSED:
+            scene = await self.whole_scene(turn, plan)
+        else:
+            # Only the provider's own figure can tell how its tokens compare with ours.
+            measured = (await self._matcher.estimate(turn, plan)).tokens if plan.position.mark else None
+            scene = await self._scene(turn, plan, plan.checkpoint, cause.refused_tokens or measured)
+        if (context := scene.irreducible) * min(1.0, scene.scale) >= plan.window.tokens:
+            if plan.window.source == "assumed" and not cause.is_refusal:
+                return None
+            raise _context_too_large(context, plan.window)
+        report = first_report(turn, cause, scene)
+        return Compaction(turn, cause, scene, plan.limits, report, self._windows, self._books, self._slots)
+
+    async def whole_scene(self, turn: Turn, plan: Plan) -> Scene:
+        """For a provider that refuses our ciphertext, and so will refuse the reasoning of that time too."""
+        scene = await self._scene(turn, plan, None, None)
+        return await asyncio.to_thread(lambda: replace(scene, past=cuts.without_reasoning(scene.past)))
+
+    async def _scene(self, turn: Turn, plan: Plan, base: Checkpoint | None, measured: int | None) -> Scene:
+        return await asyncio.to_thread(
+            read_scene,
+            turn.history,
+            base,
+            at_least=plan.position.covered,
+            measured=measured,
+            wrappers=self._wrappers,
+            ledger_paths=turn.policy.ledger_paths,
+            size_of=partial(self._matcher.size_of, turn),
+        )
+
+
+def _context_too_large(tokens: int, window: Window) -> Refusal:
+    message = (
+        f"Your input exceeds the context window of this model. Its instructions, tools and leading context "
+        f"alone take about {tokens} tokens of a {window.tokens}-token window ({window.source}), "
+        f"and compaction never shortens those."
+    )
+    return Refusal(400, "context_length_exceeded", message, "input")

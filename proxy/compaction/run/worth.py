@@ -1,0 +1,53 @@
+"""Whether a compaction is worth a lost prompt cache, and whether it needs a model."""
+
+from dataclasses import replace
+
+from proxy.compaction.keep.layout import Draft, compose
+from proxy.compaction.strategies import summary
+from proxy.compaction.strategies.side_calls import Compaction
+from proxy.compaction.strategies.table import strategy_of
+from proxy.compaction.when.triggers import MODEL_REQUESTED, USER_REQUESTED
+from proxy.history.item import total
+from proxy.responses.items import FROM_MODEL, Kind
+
+
+def is_pointless(compaction: Compaction, draft: Draft) -> bool:
+    """For a draft that cost nothing, and so is judged once it is made."""
+    if not draft.items + draft.fresh:
+        return True
+    if not compaction.cause.is_about_size:
+        return _changes_nothing(compaction, draft)
+    return compaction.scene.size - draft.size < (1 if compaction.is_urgent else compaction.budgets.least_gain)
+
+
+def _changes_nothing(compaction: Compaction, draft: Draft) -> bool:
+    """A checkpoint that is refused, or of another hash, must be succeeded even by the same items."""
+    is_optional = compaction.cause.reason in (USER_REQUESTED, MODEL_REQUESTED)
+    return is_optional and draft.items + draft.fresh == compaction.scene.past + compaction.scene.fresh
+
+
+def needs_model(compaction: Compaction) -> bool:
+    """Not if all that the model has done is the step that stays anyway."""
+    scene = compaction.scene
+    done = scene.past[: scene.unseen_step] if compaction.cause.is_about_size else scene.past
+    has_work = any(item.kind in FROM_MODEL | {Kind.COMPACTION} for item in done)
+    is_bulky = total(done) > compaction.budgets.summary or not compaction.cause.is_about_size
+    return strategy_of(compaction.turn.policy).calls_model and has_work and is_bulky
+
+
+def is_worthwhile(compaction: Compaction) -> bool:
+    scene, budgets = compaction.scene, compaction.budgets
+    if compaction.must_shrink:
+        return True
+    if not compaction.cause.is_about_size:
+        return bool(
+            scene.progress or (scene.past and (compaction.cause.trigger == "auto" or compaction.cause.plain))
+        )
+    if not scene.past or not strategy_of(compaction.turn.policy).calls_model:
+        return bool(scene.past)
+    # Judged before paying, with a handoff of half its budget.
+    handoff = budgets.summary // 2
+    draft = compose(
+        "summary", scene, replace(budgets, target=budgets.target - handoff), [], summary.wishes_of(compaction)
+    )
+    return scene.size - draft.size - handoff >= budgets.least_gain

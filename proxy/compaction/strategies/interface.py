@@ -1,0 +1,18 @@
+"""What a strategy is. A new one is a module that defines one of these, and a line in `table.py`."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from proxy.compaction.keep.layout import Draft
+from proxy.compaction.ports import Feature
+from proxy.compaction.strategies.side_calls import Compaction
+from proxy.compaction.when.triggers import Due, at_the_limit
+
+
+@dataclass(slots=True, frozen=True)
+class Strategy:
+    name: str
+    draft: Callable[[Compaction], Awaitable[Draft]]  # raises Failed
+    calls_model: bool = True  # so it is paid for, rationed, and prepared ahead
+    feature: Feature | None = None  # what the provider must have; `auto` tries these first, in order
+    is_due: Due = at_the_limit

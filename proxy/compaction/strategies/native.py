@@ -1,0 +1,42 @@
+"""What the two strategies share that ask the provider for its own compaction."""
+
+from proxy.compaction.keep import shrink
+from proxy.compaction.keep.layout import Draft, compose
+from proxy.compaction.keep.retention import Wishes
+from proxy.compaction.strategies.side_calls import Compaction, Failed, Unsupported
+from proxy.history.item import Item, total
+from proxy.responses.items import Kind
+
+_TRAILING_ITEMS = 16
+
+
+class TooLong(Failed):
+    """A provider compacts in one call, so only a summary can fold this history."""
+
+
+def compacted_input(compaction: Compaction) -> list[Item]:
+    """Up to the step that the model has yet to see. Trailing results shrink to make it fit."""
+    scene = compaction.scene
+    past = scene.past[: scene.unseen_step]
+    room = compaction.capacity * 98 // 100 - scene.fixed
+    older, trailing = past[:-_TRAILING_ITEMS], past[-_TRAILING_ITEMS:]
+    past = older + shrink.squeezed(trailing, room - total(older), frozenset({Kind.RESULT}))
+    if total(past) > room:
+        raise TooLong("the history is too long for the provider to compact")
+    return scene.leading + past
+
+
+def compactions_in(items: list[Item]) -> list[Item]:
+    found = [item for item in items if item.kind is Kind.COMPACTION]
+    if not found:
+        raise Unsupported("the provider returned no compaction item")
+    if not all(item.value().get("encrypted_content") for item in found):
+        raise Failed("the provider's compaction item was empty")
+    return found
+
+
+def draft_around(strategy: str, compaction: Compaction, handoff: list[Item], wishes: Wishes) -> Draft:
+    draft = compose(strategy, compaction.scene, compaction.budgets, handoff, wishes)
+    if handoff[-1] not in draft.items:
+        raise Failed("the provider's compaction item was too large")
+    return draft

@@ -1,0 +1,57 @@
+"""`remote-legacy`: the provider's own compaction, from `POST /responses/compact`."""
+
+import asyncio
+from dataclasses import replace
+from functools import partial
+
+from proxy.compaction.keep.layout import Draft
+from proxy.compaction.keep.retention import Wishes, bounded_messages
+from proxy.compaction.strategies.interface import Strategy
+from proxy.compaction.strategies.native import compacted_input, compactions_in, draft_around
+from proxy.compaction.strategies.side_calls import Compaction, Fields
+from proxy.history import cuts
+from proxy.history.item import Item
+from proxy.responses import wire
+from proxy.responses.items import Kind, text_of
+from proxy.responses.reply import Reply
+
+_COMPACT_FIELDS = frozenset(
+    {"model", "instructions", "tools", "reasoning", "safety_identifier", "service_tier", "image"}
+    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+)
+_MAX_CACHE_KEY_CHARACTERS = 64
+
+
+async def _draft(compaction: Compaction) -> Draft:
+    body = compaction.turn.history.body
+    fields: Fields = dict.fromkeys(body.fields.keys() - _COMPACT_FIELDS)
+    if len(body.text("prompt_cache_key")) > _MAX_CACHE_KEY_CHARACTERS:
+        fields["prompt_cache_key"] = None
+    items = [
+        item
+        for item in await asyncio.to_thread(compacted_input, compaction)
+        if item.type != "configuration_update"
+    ]
+    read = partial(_filtered, compaction.scene.wrappers)
+    returned = await compaction.ask("/responses/compact", fields, items, read, compaction.turn.policy.retries)
+    return await asyncio.to_thread(_with_returned, compaction, returned)
+
+
+def _filtered(wrappers: tuple[str, ...], reply: Reply) -> list[Item]:
+    """Messages and the compaction item. Returned context would be stale, and calls may be unpaired."""
+    items = [Item.read(wire.dumps(item), wrappers) for item in reply.output]
+    messages = [item for item in items if item.type in ("message", "agent_message")]
+    return [cuts.without_id(m) for m in messages if m.kind in (Kind.USER, Kind.MODEL)] + compactions_in(items)
+
+
+def _with_returned(compaction: Compaction, returned: list[Item]) -> Draft:
+    handoff = [item for item in returned if item.kind is Kind.COMPACTION]
+    draft = draft_around("remote-legacy", compaction, handoff, Wishes(remote=True))
+    # The draft already has the live task, in its place and from the client's own bytes.
+    ours = {text_of(item.value()) for item in draft.items if item.kind is Kind.USER}
+    others = [item for item in returned if item not in handoff and text_of(item.value()) not in ours]
+    budget = min(compaction.turn.policy.remote_message_tokens, compaction.budgets.target - draft.size)
+    return replace(draft, items=[*bounded_messages(dict(enumerate(others)), budget).values(), *draft.items])
+
+
+REMOTE_LEGACY = Strategy("remote-legacy", _draft, feature="compact")

@@ -1,0 +1,18 @@
+"""Every strategy. Settings, help texts and `auto` all read this table."""
+
+from proxy.compaction.policy import Policy
+from proxy.compaction.strategies.interface import Strategy
+from proxy.compaction.strategies.mask import MASK
+from proxy.compaction.strategies.remote_legacy import REMOTE_LEGACY
+from proxy.compaction.strategies.remote_v2 import REMOTE_V2
+from proxy.compaction.strategies.reset import RESET
+from proxy.compaction.strategies.summary import SUMMARY
+
+AUTO = "auto"
+STRATEGIES = {strategy.name: strategy for strategy in (SUMMARY, REMOTE_V2, REMOTE_LEGACY, RESET, MASK)}
+NAMES = (AUTO, *STRATEGIES)
+
+
+def strategy_of(policy: Policy) -> Strategy:
+    """For `auto`, the one that it falls back on."""
+    return STRATEGIES.get(policy.strategy, SUMMARY)

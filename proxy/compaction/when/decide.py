@@ -1,0 +1,72 @@
+"""The one decision about a request: use a prepared checkpoint, wait, compact, or pass."""
+
+from dataclasses import dataclass
+
+from proxy.compaction.ports import Turn
+from proxy.compaction.records import Checkpoint
+from proxy.compaction.when.measure import is_compatible
+from proxy.compaction.when.plan import Plan
+from proxy.compaction.when.triggers import CONTEXT_LIMIT, Cause, Due, find_cause
+
+
+@dataclass(slots=True, frozen=True)
+class Underway:
+    """A compaction of this history, or of an earlier state of it, that has not ended."""
+
+    ahead: bool  # it only prepares
+    is_here: bool  # otherwise another replica holds its lease
+
+
+@dataclass(slots=True, frozen=True)
+class Use:
+    """Bring a prepared checkpoint into force."""
+
+    checkpoint: Checkpoint
+
+
+@dataclass(slots=True, frozen=True)
+class Wait:
+    """For the compaction that is under way, and then decide again."""
+
+
+@dataclass(slots=True, frozen=True)
+class Compact:
+    cause: Cause
+    despite_leases: bool = False
+
+
+@dataclass(slots=True, frozen=True)
+class Pass:
+    """Send the request as it was measured."""
+
+
+Decision = Use | Wait | Compact | Pass
+
+
+def decide(
+    turn: Turn,
+    plan: Plan,
+    is_due: Due,
+    *,
+    demand: Cause | None = None,
+    underway: Underway | None = None,
+    waited: float = 0,
+) -> Decision:
+    """`demand` is a cause that the history does not show. `waited` is in seconds, for this request."""
+    if not turn.scope.family or not (cause := demand or find_cause(turn, plan, is_due)):
+        return Pass()
+    # A replica that is stuck can renew its lease for ever. Paying twice is better than a dead turn.
+    is_overdue = waited >= turn.policy.side_call_seconds and not (underway and underway.is_here)
+    prepared = _prepared_for(turn, plan, cause)
+    # A compaction under way will replace it, which would cost the prompt cache a second time.
+    if prepared and (not underway or underway.ahead or is_overdue):
+        return Use(prepared)
+    if not underway or is_overdue:
+        return Compact(cause, despite_leases=is_overdue)
+    can_go_on = cause.reason == CONTEXT_LIMIT and plan.at_most < plan.limits.hard_cap
+    return Pass() if underway.ahead and can_go_on else Wait()
+
+
+def _prepared_for(turn: Turn, plan: Plan, cause: Cause) -> Checkpoint | None:
+    prepared = plan.position.prepared if cause.is_about_size and not cause.notice else None
+    return prepared if prepared and is_compatible(prepared.comp_hash, turn.comp_hash) else None

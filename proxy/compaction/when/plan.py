@@ -1,0 +1,31 @@
+"""A measured request: where it stands, how large it is, and what it may grow to."""
+
+from dataclasses import dataclass
+
+from proxy.compaction.records import Checkpoint
+from proxy.compaction.when.limits import Limits, Window
+from proxy.compaction.when.measure import Estimate, Position
+
+
+@dataclass(slots=True, frozen=True)
+class Plan:
+    position: Position
+    window: Window
+    limits: Limits
+    at_most: int  # tokens: a bound from its bytes, or the estimate once it has been counted
+    estimate: Estimate | None = None
+    previous_window: int = 0  # at the limit, that of the model which the branch last ran under
+    compacted: bool = False  # its checkpoint came into force for this request
+    stalled: float = 0  # seconds that it waited for that
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return self.position.checkpoint
+
+    @property
+    def generation(self) -> int:
+        return self.checkpoint.report.generation if self.checkpoint else 0
+
+    @property
+    def tokens_saved(self) -> int:
+        return self.checkpoint.tokens_saved if self.checkpoint else 0

@@ -1,0 +1,125 @@
+"""The one loop, for every transport and route: step, send, observe, recover, settle.
+
+A reply is held while the request might have to be sent again. After that, bytes go on as they arrive.
+"""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass
+
+from proxy.background import Tasks
+from proxy.exchange.ports import Incoming, Transport
+from proxy.exchange.silence import Silence
+from proxy.exchange.steps import WHOLE_REPLY, Answer, Attempt, Handling, Step
+from proxy.exchange.tap import Tap, tap_for
+from proxy.exchange.visit import Visit
+from proxy.responses.errors import Refusal
+
+_MAX_HELD_BYTES = 32 << 20
+
+
+@dataclass(slots=True, frozen=True)
+class Driver:
+    tasks: Tasks
+    hold_seconds: float
+    silence_seconds: float
+    max_reply_bytes: int
+
+    async def drive(self, step: Step, handling: Handling, transport: Transport, visit: Visit) -> Step:
+        """Returns the step that the client's reply came from. Raises Refusal, if none has begun."""
+        drive = _Drive(self, handling, transport, visit, Silence(self.silence_seconds))
+        try:
+            while isinstance(step, Attempt) and (following := await drive.attempt(step)):
+                step = following
+        except Refusal as refusal:
+            if not drive.is_open:
+                raise
+            await transport.break_off(refusal)
+        finally:
+            drive.silence.close()
+        if isinstance(step, Answer):
+            visit.outcome = "ok"
+            await transport.answer(step.response, handling.reply_headers(step, 200), is_stream=step.is_stream)
+        return step
+
+
+@dataclass(slots=True)
+class _Drive:
+    driver: Driver
+    handling: Handling
+    transport: Transport
+    visit: Visit
+    silence: Silence
+    is_open: bool = False  # the client's reply has begun
+
+    async def attempt(self, attempt: Attempt) -> Step | None:
+        """Returns the step that follows, if any."""
+        transport, sending = self.transport, self._send(attempt)
+        # Otherwise the wait is the provider's, and the client's own time-out should see it.
+        incoming, tap = await (transport.patiently(sending) if attempt.hold == WHOLE_REPLY else sending)
+        try:
+            if is_whole := incoming.has_ended or tap.reply.is_final:
+                following = await transport.patiently(self.handling.recover(attempt, tap.reply))
+                if following:
+                    return following
+            return await self._relay(attempt, incoming, tap, is_whole)
+        finally:
+            incoming.close(tap.reply)
+
+    async def _send(self, attempt: Attempt) -> tuple[Incoming, Tap]:
+        self.visit.forwarding()
+        incoming = await self.transport.send(attempt.body)
+        self.visit.answering()
+        tap = tap_for(incoming.head, self.driver.max_reply_bytes, attempt.editor)
+        is_error = attempt.managed and incoming.head.status >= 400
+        try:
+            await self._hold(incoming, tap, attempt.hold or (self.driver.hold_seconds if is_error else 0))
+        except BaseException:
+            incoming.close(tap.reply)
+            raise
+        return incoming, tap
+
+    async def _hold(self, incoming: Incoming, tap: Tap, seconds: float) -> None:
+        """Read on until output begins, the reply ends or time is up."""
+        reply, room = tap.reply, _MAX_HELD_BYTES
+
+        def may_be_refused() -> bool:
+            return not (incoming.has_ended or reply.is_final or (reply.has_begun and seconds != WHOLE_REPLY))
+
+        tap.feed(incoming.ready(), incoming.has_ended)
+        if seconds and may_be_refused():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None if seconds == WHOLE_REPLY else seconds):
+                    while room > 0 and may_be_refused():
+                        tap.feed(piece := await self.silence.read(incoming), incoming.has_ended)
+                        room -= len(piece)
+
+    async def _relay(self, attempt: Attempt, incoming: Incoming, tap: Tap, is_examined: bool) -> Step | None:
+        transport, reply, is_settled = self.transport, tap.reply, False
+        try:
+            while True:
+                due = tap.due()
+                if not is_settled and (is_settled := incoming.is_ended_by(reply)):
+                    # A task of its own, which a client that hangs up does not take with it.
+                    try:
+                        await asyncio.shield(self._settling(attempt, tap, is_examined))
+                    finally:
+                        self.visit.replied(reply, is_cut=tap.is_stream and not reply.is_final)
+                if not self.is_open:
+                    self.is_open = True
+                    headers = self.handling.reply_headers(attempt, reply.status)
+                    await transport.open(headers, is_edited=tap.is_edited)
+                await transport.write(due, is_last=incoming.has_ended)
+                if incoming.has_ended:
+                    return None
+                tap.feed(await self.silence.read(incoming), incoming.has_ended)
+        except Refusal:
+            if not is_settled:
+                self.visit.replied(reply, is_cut=True)
+            raise
+        finally:
+            if not is_settled:  # A response that was cut off is billed too, and a background one runs on.
+                self._settling(attempt, tap, is_examined)
+
+    def _settling(self, attempt: Attempt, tap: Tap, is_examined: bool) -> asyncio.Task[None]:
+        return self.driver.tasks.start(self.handling.settle(attempt, tap.reply, is_examined=is_examined))

@@ -1,0 +1,94 @@
+"""The provider holds the history. The proxy fetches it if need be, or else asks the provider to compact."""
+
+from dataclasses import dataclass, replace
+
+from proxy.accounting.books import Books
+from proxy.compaction.learned.support import Support
+from proxy.compaction.learned.windows import Windows
+from proxy.compaction.matching import Matcher
+from proxy.compaction.when.plan import Plan
+from proxy.compaction.when.triggers import OVERFLOW, Cause
+from proxy.exchange.chains.fetching import Fetcher
+from proxy.exchange.chains.resolve import Resolver
+from proxy.exchange.modes import splicing
+from proxy.exchange.modes.holding import Holding
+from proxy.exchange.negotiation import Negotiation
+from proxy.exchange.request import Request
+from proxy.exchange.steps import Attempt, Managed
+from proxy.responses.errors import ProviderError, Refusal
+from proxy.store.chains import Chains
+
+
+@dataclass(slots=True, frozen=True)
+class HeldHistory:
+    matcher: Matcher
+    windows: Windows
+    support: Support
+    resolver: Resolver
+    fetcher: Fetcher
+    chains: Chains
+    books: Books
+    holding: Holding
+
+    async def first(self, request: Request, *, has_overflowed: bool = False) -> Attempt | Request:
+        resolved, asked = request.resolved, request.asked
+        plan = await self.matcher.match(request.turn)
+        is_full = has_overflowed or await self._is_full(request, plan)
+        is_due = request.may_compact and (asked.supported is False if asked else is_full)
+        # In an outage, a chain that another replica served is of unknown size, and may be full.
+        is_lost = request.may_compact and not resolved.parent and self.chains.may_lack_links
+        is_demanded = request.override == "now" and request.is_ours_to_compact
+        if (is_due or is_lost or is_demanded) and (fetched := await self._fetched(request)):
+            return fetched
+        if not is_due:
+            return self._attempt(request, plan, splicing.as_sent(resolved))
+        return await self._asking_the_provider(request, plan, has_overflowed)
+
+    async def learn(self, managed: Managed, error: ProviderError) -> Cause | None:
+        if not error.overflow:
+            return None
+        self.windows.refused(managed.request.turn, managed.request.turn.model, error.overflow, None)
+        return Cause(OVERFLOW)
+
+    async def again(self, managed: Managed, cause: Cause) -> Attempt | Request | None:
+        if managed.request.asked or not managed.request.may_compact:
+            return None
+        step = await self.first(managed.request, has_overflowed=True)
+        asked = step.managed.request.asked if isinstance(step, Attempt) and step.managed else None
+        return step if isinstance(step, Request) or (asked and asked.supported is not False) else None
+
+    async def _is_full(self, request: Request, plan: Plan) -> bool:
+        parent = request.resolved.parent
+        room = plan.limits.limit - (parent.tokens if parent else 0)
+        return plan.at_most >= room and (await self.matcher.estimate(request.turn, plan)).tokens >= room
+
+    async def _fetched(self, request: Request) -> Request | None:
+        arrival, previous_id = request.arrival, request.resolved.previous_id
+        if not previous_id or arrival.sent is None or (request.asked and request.asked.is_ours):
+            return None
+        if not (chain := await self.fetcher.fetch(arrival.upstream, request.turn, previous_id)):
+            return None
+        resolved = await self.resolver.resolve(arrival.caller, arrival.sent, None, arrival.steering, chain)
+        whole = replace(Request.of(arrival, resolved), asked=request.asked, refusals=request.refusals)
+        return whole if resolved.is_whole else None
+
+    async def _asking_the_provider(self, request: Request, plan: Plan, has_overflowed: bool) -> Attempt:
+        turn, resolved, asked = request.turn, request.resolved, request.asked
+        # A refusal costs a connection its history, so there we do not try our luck.
+        is_fragile = resolved.previous_id in (request.arrival.local or ())
+        if is_fragile and has_overflowed:
+            message = (
+                "This chain has outgrown the window. Send its whole history, which the proxy can compact."
+            )
+            raise Refusal(400, "previous_response_not_found", message, "previous_response_id")
+        if not asked and not is_fragile and not resolved.sent.get("context_management"):
+            asked = await Negotiation.open(self.support, turn, "context_management", is_ours=True)
+            request = replace(request, asked=asked)
+        if asked and asked.is_ours and asked.supported is not False:
+            return self._attempt(request, plan, splicing.asking_to_compact(resolved, plan.limits.limit))
+        self.books.skipped(turn, "provider_owns_history" if resolved.conversation_id else "unknown_chain")
+        return self._attempt(request, plan, splicing.as_sent(resolved))
+
+    def _attempt(self, request: Request, plan: Plan, body: bytes | None) -> Attempt:
+        managed = Managed(request, plan, continues_chain=True)
+        return Attempt(body, hold=self.holding.seconds(request, plan), managed=managed)

@@ -1,0 +1,70 @@
+"""The usual mode: the proxy has the whole history, and the compacting is its own."""
+
+from dataclasses import dataclass, replace
+
+from proxy.compaction.engine import Engine
+from proxy.compaction.learning import Learner
+from proxy.compaction.matching import Matcher
+from proxy.compaction.when.plan import Plan
+from proxy.compaction.when.triggers import CIPHERTEXT_REFUSED, USER_REQUESTED, Cause
+from proxy.exchange.modes import splicing
+from proxy.exchange.modes.holding import Holding
+from proxy.exchange.request import Request
+from proxy.exchange.steps import Attempt, Managed
+from proxy.responses.amend import Amendment
+from proxy.responses.errors import ProviderError
+
+
+@dataclass(slots=True, frozen=True)
+class WholeHistory:
+    matcher: Matcher
+    engine: Engine
+    learner: Learner
+    holding: Holding
+
+    async def first(self, request: Request) -> Attempt:
+        if request.is_ours_to_compact:
+            demand = Cause(USER_REQUESTED) if request.override == "now" else None
+            return self.attempt(request, await self.planned(request, demand))
+        is_off = request.override == "off" and not request.resolved.previous_id
+        return self.attempt(request, await self.matcher.match(request.turn, use_checkpoints=not is_off))
+
+    async def learn(self, managed: Managed, error: ProviderError) -> Cause | None:
+        return await self.learner.refused(managed.request.turn, managed.plan, error)
+
+    async def again(self, managed: Managed, cause: Cause) -> Attempt | None:
+        plan = await self.replanned(managed, cause)
+        return self.attempt(managed.request, plan) if plan else None
+
+    async def planned(self, request: Request, demand: Cause | None = None) -> Plan:
+        plan = await self.engine.plan(request.turn, demand)
+        request.arrival.visit.stalled += plan.stalled
+        return plan
+
+    async def replanned(self, managed: Managed, cause: Cause) -> Plan | None:
+        """Under another checkpoint than the one that was refused."""
+        request, refused = managed.request, managed.plan.position.checkpoint_id
+        # A draining conversation depends on its checkpoint, so one that is refused is made again.
+        if not request.may_compact and (cause.reason != CIPHERTEXT_REFUSED or request.override == "off"):
+            return None
+        plan = await self.matcher.match(request.turn)
+        if plan.position.checkpoint_id == refused:
+            plan = await self.planned(request, cause)
+        return replace(plan, compacted=True) if plan.position.checkpoint_id != refused else None
+
+    def attempt(self, request: Request, plan: Plan) -> Attempt:
+        resolved, hold = request.resolved, self.holding.seconds(request, plan)
+        if _chain_still_serves(request, plan):
+            return Attempt(hold=hold, managed=Managed(request, plan, continues_chain=True))
+        editor = Amendment(resolved.previous_id) if resolved.previous_id else None
+        return Attempt(splicing.spliced(resolved, plan), editor, hold, Managed(request, plan))
+
+
+def _chain_still_serves(request: Request, plan: Plan) -> bool:
+    """The provider's copy of a chain does until the checkpoint changes or a failed turn evicts it."""
+    parent = request.resolved.parent
+    if not parent or not parent.is_upstream or request.resolved.was_opened or request.refusals:
+        return False
+    # The routes beside `/responses` take no `user`, without which a checkpoint may not match.
+    is_blind = request.route != "responses" and not plan.checkpoint
+    return parent.checkpoint_id == plan.position.checkpoint_id or request.override == "off" or is_blind

@@ -1,0 +1,76 @@
+"""A request as it arrived, and all that is known of it so far. Each step makes a new value."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from proxy.compaction.ports import Pin, Turn
+from proxy.compaction.records import Scope
+from proxy.config import Config
+from proxy.exchange.caller import Caller, as_label, cohort_of
+from proxy.exchange.chains.resolve import LocalLinks, Resolved
+from proxy.exchange.negotiation import Negotiation
+from proxy.exchange.ports import Upstream
+from proxy.exchange.visit import Visit
+from proxy.history.outline import History
+from proxy.responses.reply import Reply
+
+_MAX_MODEL_CHARACTERS = 256
+
+
+@dataclass(slots=True, frozen=True)
+class Arrival:
+    """What a transport hands over."""
+
+    sent: History | None  # None for a body that cannot be read
+    caller: Caller
+    upstream: Upstream
+    config: Config
+    visit: Visit
+    pin: Pin
+    local: LocalLinks | None = None  # the responses that only this connection knows
+    steering: bytes = b""  # input that the provider holds, and will put before this request's
+    has_unseen_input: Callable[[], bool] = bool  # whether the response also got input that is in no request
+
+
+@dataclass(slots=True, frozen=True)
+class Request:
+    arrival: Arrival
+    resolved: Resolved
+    turn: Turn
+    asked: Negotiation | None = None  # the provider's own compaction, if it is asked for
+    refusals: tuple[Reply, ...] = ()  # of earlier tries, which the client never sees
+
+    @classmethod
+    def of(cls, arrival: Arrival, resolved: Resolved) -> "Request":
+        """With no family, a history matches and makes no checkpoint."""
+        history, body, caller, config = resolved.history, resolved.sent, arrival.caller, arrival.config
+        model = body.text("model")[:_MAX_MODEL_CHARACTERS]
+        policy = caller.policy(config, model)
+        family = history.family if resolved.is_whole else b""
+        named = resolved.conversation_id or body.text("prompt_cache_key") or resolved.label
+        label = caller.label or as_label(named or family.hex() or resolved.previous_id)
+        scope = Scope(caller.tenant, family, caller.account(label))
+        cohort = cohort_of(policy, scope.conversation)
+        turn = Turn(
+            history, scope, model, policy, config.models, arrival.upstream, label, cohort, arrival.pin
+        )
+        return cls(arrival, resolved, turn)
+
+    @property
+    def route(self) -> str:
+        return self.arrival.visit.route
+
+    @property
+    def override(self) -> str:
+        return self.arrival.caller.override if self.turn.policy.allow_override else ""
+
+    @property
+    def may_compact(self) -> bool:
+        return self.turn.cohort == "on" and self.override != "off" and self.route != "input_tokens"
+
+    @property
+    def is_ours_to_compact(self) -> bool:
+        """No compaction goes on top of the client's own, and no cut strands steering that is queued."""
+        if asked := self.asked:
+            return asked.is_inline and asked.supported is False
+        return self.may_compact and not (self.turn.history.asks_for_compaction or self.arrival.steering)

@@ -1,0 +1,120 @@
+"""Every request on the proxy's port: admit it, find its route, and hand it to the driver."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
+from urllib.parse import unquote
+
+from aiohttp import web
+
+from proxy import faults
+from proxy.accounting.books import Books
+from proxy.exchange.admission import Admission, Ticket
+from proxy.exchange.caller import identify
+from proxy.exchange.chains.stored import StoredResponse
+from proxy.exchange.destination import find_destination
+from proxy.exchange.driver import Driver
+from proxy.exchange.exchange import Exchange
+from proxy.exchange.request import Arrival
+from proxy.exchange.steps import Attempt, Handling, PassingOn, Step
+from proxy.exchange.visit import Visit
+from proxy.responses.errors import Refusal
+from proxy.server.http import intake
+from proxy.server.http.transport import HttpTransport
+from proxy.server.lifecycle import Lifecycle
+from proxy.server.upstream import CallersUpstream, Upstreams
+from proxy.server.websocket.session import Sockets
+from proxy.store.keyring import Keyring
+
+_MANAGED = {
+    "/responses": "responses",
+    "/responses/compact": "compact",
+    "/responses/input_tokens": "input_tokens",
+}
+_STORED = re.compile(r"/responses/([^/]+)(/cancel)?")
+_TAKES_ITEMS = re.compile(r"/conversations(/[^/]+/items)?")
+
+
+@dataclass(slots=True, frozen=True)
+class Handler:
+    lifecycle: Lifecycle
+    admission: Admission
+    keyring: Keyring
+    upstreams: Upstreams
+    books: Books
+    driver: Driver
+    exchange: Exchange
+    stored_response: Callable[..., StoredResponse]
+    sockets: Sockets
+
+    async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
+        config, is_socket = self.lifecycle.config, request.headers.get("Upgrade", "").lower() == "websocket"
+        visit = Visit(self.books, "websocket" if is_socket else "http", config.policy.team)
+        try:
+            with Ticket(self.admission) as ticket:
+                destination = find_destination(config, request.rel_url)
+                tenant_header = config.settings.tenant_header
+                caller = identify(destination, request.headers, self.keyring.identity, tenant_header)
+                upstream = self.upstreams.of(caller)
+                if is_socket:
+                    return await self.sockets.serve(request, upstream, visit, ticket)
+                await intake.invite_body(request, self.admission)
+                is_managed = request.method == "POST" and destination.path.rstrip("/") in _MANAGED
+                route = self._managed if is_managed else self._passed_on
+                step, handling, body = await route(request, upstream, visit, ticket)
+                transport = HttpTransport(request, upstream, body, visit.route, self.lifecycle)
+                await self.driver.drive(step, handling, transport, visit)
+                return transport.response
+        except Refusal as refusal:
+            return _refuse(request, visit, refusal)
+        except ConnectionError:
+            return web.Response(status=499)  # No one is there to read it.
+        except Exception as error:
+            faults.survived("request", error)
+            return _refuse(
+                request, visit, Refusal(500, "proxy_error", "The proxy failed. Its log says where.")
+            )
+        finally:
+            visit.close()
+
+    async def _managed(
+        self, request: web.BaseRequest, upstream: CallersUpstream, visit: Visit, ticket: Ticket
+    ) -> tuple[Step, Handling, intake.RequestBody]:
+        caller, seconds = upstream.caller, self.lifecycle.config.settings.body_seconds
+        visit.route = _MANAGED[caller.destination.path.rstrip("/")]
+        received = await intake.receive(request, self.admission, ticket, seconds)
+        visit.received_at = perf_counter()
+        sent = await self.exchange.resolver.read(caller, received.plain)
+        arrival = Arrival(sent, caller, upstream, self.lifecycle.config, visit, ticket.pin)
+        return await self.exchange.begin(arrival), self.exchange, received
+
+    async def _passed_on(
+        self, request: web.BaseRequest, upstream: CallersUpstream, visit: Visit, ticket: Ticket
+    ) -> tuple[Step, Handling, intake.RequestBody]:
+        caller, config = upstream.caller, self.lifecycle.config
+        path, seconds = caller.destination.path, config.settings.body_seconds
+        if request.method == "POST" and _TAKES_ITEMS.fullmatch(path):
+            received = await intake.receive(request, self.admission, ticket, seconds)
+            opened = await self.exchange.resolver.with_items_opened(caller, received.plain)
+            return Attempt(opened), PassingOn(), received
+        body = intake.stream_body(request, self.admission, seconds) if request.body_exists else None
+        named = _STORED.fullmatch(path)
+        if not named or request.method not in (("POST",) if named[2] else ("GET", "DELETE")):
+            return Attempt(), PassingOn(), body
+        visit.route, is_deleting = "stored", request.method == "DELETE"
+        stored = self.stored_response(config.models, caller, upstream, unquote(named[1]), is_deleting)
+        return await stored.begin(), stored, body
+
+
+def _refuse(request: web.BaseRequest, visit: Visit, refusal: Refusal) -> web.Response:
+    visit.refused(refusal)
+    if request.writer.output_size and request.transport:  # A reply has begun, so no other can follow.
+        request.transport.close()
+    headers = {"Retry-After": "1"} if refusal.status == 503 else {}
+    response = web.Response(
+        status=refusal.status, body=refusal.body(), headers=headers, content_type="application/json"
+    )
+    if request.can_read_body:
+        response.force_close()
+    return response

@@ -1,0 +1,132 @@
+"""HTTP for the driver: one request to the provider for each try, and one reply to the client."""
+
+from collections.abc import Awaitable
+from typing import TypeVar
+
+import aiohttp
+from aiohttp import web
+
+from proxy.exchange.ports import Head
+from proxy.responses import sse, wire
+from proxy.responses.amend import as_compaction, events_of
+from proxy.responses.errors import Refusal
+from proxy.responses.reply import Reply
+from proxy.responses.wire import Json
+from proxy.server import headers as header_rules
+from proxy.server.http.intake import Received, RequestBody
+from proxy.server.lifecycle import Lifecycle
+from proxy.server.upstream import CallersUpstream
+
+T = TypeVar("T")
+
+
+class _Verbatim(web.StreamResponse):
+    """Without the Content-Type and Server that aiohttp makes up, and in one packet with the first bytes."""
+
+    _send_headers_immediately = False
+    absent: list[str]
+
+    async def _write_headers(self) -> None:
+        for name in self.absent:
+            self.headers.popall(name, None)
+        await super()._write_headers()
+
+
+class _Body:
+    def __init__(self, reply: aiohttp.ClientResponse, is_read: bool) -> None:
+        self.reply, self._content, self.has_ended = reply, reply.content, False
+        self.head = Head(
+            reply.status, "body" if is_read else "unread", header_rules.encoding_of(reply.headers)
+        )
+
+    def ready(self) -> bytes:
+        try:
+            piece = self._content.read_nowait()
+        except aiohttp.ClientError:
+            raise _cut() from None
+        self.has_ended = self._content.at_eof()
+        return piece
+
+    async def read(self) -> bytes:
+        try:
+            piece = await self._content.readany()
+        except aiohttp.ClientError:
+            raise _cut() from None
+        self.has_ended = self._content.at_eof()
+        return piece
+
+    def is_ended_by(self, reply: Reply) -> bool:
+        return self.has_ended or reply.is_final
+
+    def close(self, reply: Reply) -> None:
+        self.reply.release()
+
+
+class HttpTransport:
+    response: web.StreamResponse  # once the driver has ended
+    _newest: aiohttp.ClientResponse
+
+    def __init__(
+        self,
+        request: web.BaseRequest,
+        upstream: CallersUpstream,
+        body: RequestBody,
+        route: str,
+        lifecycle: Lifecycle,
+    ) -> None:
+        self._request, self._upstream, self._body = request, upstream, body
+        self._route, self._lifecycle = route, lifecycle
+        if route != "other":
+            header_rules.offer_readable_encodings(upstream.headers)
+
+    async def send(self, body: bytes | None) -> _Body:
+        upstream, own = self._upstream, self._body
+        headers, data = (
+            await own.outgoing(upstream.headers, body)
+            if isinstance(own, Received)
+            else (upstream.headers, own)
+        )
+        url = upstream.caller.destination.url()
+        self._newest = await upstream.outbound.send(self._request.method, url, headers, data)
+        return _Body(self._newest, is_read=self._route != "other")
+
+    async def open(self, headers: dict[str, str], *, is_edited: bool) -> None:
+        newest = self._newest
+        passed = header_rules.to_client(newest.headers)
+        if is_edited:
+            passed = header_rules.for_new_bytes(passed)
+            passed.popall("Content-Encoding", None)
+        passed.update(headers)
+        response = self.response = _Verbatim(status=newest.status, reason=newest.reason, headers=passed)
+        response.absent = [name for name in ("Content-Type", "Server") if name not in passed]
+        if not self._lifecycle.is_ready:  # The client's next request should find another replica.
+            response.force_close()
+        await response.prepare(self._request)
+
+    async def write(self, pieces: list[bytes], *, is_last: bool) -> None:
+        if is_last:
+            await self.response.write_eof(b"".join(pieces))
+        elif pieces:
+            await self.response.write(b"".join(pieces))
+        else:
+            self._request.writer.send_headers()
+
+    async def break_off(self, refusal: Refusal) -> None:
+        if self._request.transport:  # With no closing chunk, so that the client sees the cut too.
+            self._request.transport.close()
+
+    async def answer(self, response: Json, headers: dict[str, str], *, is_stream: bool) -> None:
+        if is_stream:
+            body, kind = b"".join(map(sse.encode_event, events_of(response))), "text/event-stream"
+        else:
+            document = as_compaction(response) if self._route == "compact" else response
+            body, kind = wire.dumps(document), "application/json"
+        self.response = web.Response(body=body, headers=headers, content_type=kind)
+
+    def patiently(self, work: Awaitable[T]) -> Awaitable[T]:
+        """No keep-alive suits every client, so the headers simply wait."""
+        return work
+
+
+def _cut() -> Refusal:
+    return Refusal(502, "upstream_cut", "The upstream broke off its reply.")
