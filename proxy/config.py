@@ -15,6 +15,7 @@ from msgspec import Meta
 from yarl import URL
 
 from proxy.compaction.policy import Count, Model, Policy, Seconds, Section, Timeout
+from proxy.compaction.strategies.table import NAMES as STRATEGY_NAMES
 from proxy.responses.items import WRAPPERS
 
 T = TypeVar("T")
@@ -239,9 +240,15 @@ def _require_known(values: Mapping[str, Any], names: frozenset[str], where: str)
 
 def _convert(values: Any, kind: type[T], where: str) -> T:
     try:
-        return msgspec.convert(values, kind, strict=False)
+        converted = msgspec.convert(values, kind, strict=False)
     except msgspec.ValidationError as error:
         raise ConfigError(where + explain(error, kind)) from None
+    if isinstance(converted, Policy) and converted.strategy not in STRATEGY_NAMES:
+        allowed = ", ".join(sorted(STRATEGY_NAMES))
+        raise ConfigError(
+            f"{where}Invalid enum value {converted.strategy!r} - at `strategy`. Allowed: {allowed}."
+        )
+    return converted
 
 
 def explain(error: msgspec.ValidationError, kind: Any) -> str:

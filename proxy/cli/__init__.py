@@ -3,13 +3,13 @@
 import os
 import sys
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import click
 
 from proxy import logs
 from proxy.cli.options import config_option, configuration, one_line_errors, proxy_options
-from proxy.compaction.policy import Strategy
+from proxy.compaction.strategies.table import NAMES as STRATEGY_NAMES
 from proxy.config import DEFAULT_UPSTREAM, DEFAULT_URL, PREFIX
 
 
@@ -107,7 +107,7 @@ def demo(admin_port: str | None, seconds: int | None) -> None:
 @click.option(
     "--limit", metavar="N,...", default="80000,120000,200000", show_default=True, help="Limits to try."
 )
-@click.option("--strategy", metavar="NAME", help=f"{', '.join(get_args(Strategy))}. [default: auto]")
+@click.option("--strategy", metavar="NAME", help=f"{', '.join(STRATEGY_NAMES)}. [default: auto]")
 @click.option(
     "--context-window", metavar="N", help="The most input that the model takes. [default: look it up]"
 )

@@ -4,11 +4,11 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 import click
 
-from proxy.compaction.policy import Strategy
+from proxy.compaction.strategies.table import NAMES as STRATEGY_NAMES
 from proxy.config import PREFIX, Config, ConfigError, load_config
 from proxy.store.backend import StoreError
 
@@ -26,7 +26,7 @@ _PROXY_OPTIONS = (
     click.option(
         "--limit", metavar="N", help="Compact at N tokens, or at 90% of the window. [default: 200000]"
     ),
-    click.option("--strategy", metavar="NAME", help=f"{', '.join(get_args(Strategy))}. [default: auto]"),
+    click.option("--strategy", metavar="NAME", help=f"{', '.join(STRATEGY_NAMES)}. [default: auto]"),
     click.option("--mode", metavar="NAME", help="on, shadow, drain, off. [default: on]"),
     click.option(
         "--store", metavar="URL", help="A SQLite path, or redis://… [default: in your state folder]"

@@ -11,7 +11,6 @@ Tokens = Annotated[int, Meta(ge=256)]
 Seconds = Annotated[float, Meta(ge=0, le=86_400)]
 Timeout = Annotated[float, Meta(gt=0, le=86_400)]
 Price = Annotated[float, Meta(ge=0, le=1e12)]
-Strategy = Literal["auto", "summary", "remote-v2", "remote-legacy", "reset", "mask"]
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True):
@@ -57,7 +56,7 @@ class Policy(Section, frozen=True):
     allow_override: bool = True
     record: bool = True
 
-    strategy: Strategy = "auto"
+    strategy: str = "auto"  # one of those in strategies/table.py
     context_window: Tokens | None = None
     limit: Tokens = 200_000
     limit_scope: Literal["total", "body_after_prefix"] = "total"

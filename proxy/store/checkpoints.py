@@ -55,7 +55,7 @@ class Checkpoints:
         held = {(entry.fingerprint, name): c for entry in entries for name, c in entry.slots.items()}
         unsaved = {(entry.fingerprint, name) for entry in entries for name in entry.unsaved}
         floor = next((key for key in held if key[1].startswith(ACTIVE)), None)
-        wants_mark = len(prints) > SIZE and (vault.backend.shared or not mark)
+        wants_mark = len(prints) > SIZE and (vault.backend.has_company or not mark)
         key = _mark_key(scope) if wants_mark else ""
         origin = entries[-1].origin if floor else b""
         newer = prints[prints.rfind(floor[0]) :] if floor else prints

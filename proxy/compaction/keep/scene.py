@@ -8,6 +8,7 @@ from proxy.compaction.records import Checkpoint, Ledger
 from proxy.compaction.when.measure import count_context_fields
 from proxy.history import cuts
 from proxy.history.fingerprint import meaning
+from proxy.history.handles import handles_of
 from proxy.history.item import Item, total
 from proxy.history.outline import History
 from proxy.responses import wire
@@ -28,6 +29,7 @@ class Scene:
     scale: float  # the provider's tokens for each of ours
     ledger: Ledger
     wrappers: tuple[str, ...] = WRAPPERS
+    can_recall: bool = False  # the model will be able to get back what is left out
     answered: int = field(init=False)  # where the input that the model has not yet seen begins in `past`
     unseen_step: int = field(init=False)  # where the step begins whose results it has not seen, or the end
 
@@ -80,6 +82,8 @@ def read_scene(
     items = [Item.read(raw, wrappers) for raw in wire.split(base.replacement)] if base else []
     inherited = len(items)
     items += [Item.read(history.body.item(i), wrappers, history.size(i)) for i in range(start, len(history))]
+    for item, handle in zip(items[inherited:], handles_of(history)[start:], strict=True):
+        item.handle = handle
     cuts.settle_kinds(items)
     fixed = count_context_fields(history) + total(leading)
     _size_the_unseen(items, size_of, (measured or 0) - fixed)

@@ -147,7 +147,7 @@ class Compaction:
             raise Failed("the side call did not complete", passing=True)
 
     async def _shrink(self, overflow: Overflow, items: list[Item], *, is_stated: bool) -> None:
-        """An overflow that we only infer makes this compaction's calls smaller, and leaves the window alone."""
+        """An overflow that we only infer makes these calls smaller, and leaves the window alone."""
         turn, scene, sent = self.turn, self.scene, self._tokens(items)
         if is_stated:
             measurable = not any(item.unmeasured for item in items)

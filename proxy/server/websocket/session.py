@@ -159,7 +159,7 @@ class _Session:
             return None
         target = wire.as_text(wire.load_object(frame.data).get("response_id"))
         aimed_at = (lane for lane in self._lanes.values() if target and lane.response_id == target)
-        return next(aimed_at, self._lanes.get(name) if name or not target else None)
+        return next(aimed_at, None) or (self._lane_named(name) if name or not target else None)
 
     def _lane_named(self, name: str) -> Lane:
         if name not in self._lanes:
