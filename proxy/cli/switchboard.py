@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 
 from proxy.cli.agents.launch import plain_url
-from proxy.cli.runtime import Running
+from proxy.cli.runtime import Listening
 from proxy.config import DEFAULT_UPSTREAM, DEFAULT_URL, Upstream
 
 log = logging.getLogger("proxy")
@@ -23,19 +23,21 @@ _BYPASSED = {
 
 
 class Switchboard:
-    def __init__(self, proxy: Running, is_upstream_named: bool) -> None:
+    def __init__(self, proxy: Listening, is_upstream_named: bool) -> None:
         # An upstream that the user named stands in for OpenAI's API, and for no other provider.
         self._replaced = DEFAULT_URL if is_upstream_named else None
         self.url = proxy.url
-        self.variables = {"COMPACTION_RUN_COMPACTS": str(proxy.service.config.policy.mode == "on").lower()}
-        self._service, self._origin = proxy.service, proxy.url.removesuffix("/v1")
+        self.variables = {
+            "COMPACTION_RUN_COMPACTS": str(proxy.app.lifecycle.config.policy.mode == "on").lower()
+        }
+        self._lifecycle, self._origin = proxy.app.lifecycle, proxy.url.removesuffix("/v1")
 
     def is_default(self, base_url: str) -> bool:
         return self.to(base_url) == self.url
 
     def to(self, base_url: str) -> str:
         """Raises ValueError."""
-        url, config = plain_url(base_url), self._service.config
+        url, config = plain_url(base_url), self._lifecycle.config
         if not url:
             raise ValueError("is not http(s)://HOST[/PATH] with no password in it")
         if url.startswith(f"{self._origin}/"):
@@ -48,7 +50,7 @@ class Switchboard:
                 raise ValueError(f"is one more than the {_MAX_UPSTREAMS} upstreams allowed")
             name = f"run-{secrets.token_hex(8)}"
             upstreams = config.upstreams | {name: Upstream(url, prefix := f"/{name}")}
-            self._service.config = dataclasses.replace(config, upstreams=upstreams)
+            self._lifecycle.config = dataclasses.replace(config, upstreams=upstreams)
         return f"{self._origin}{prefix}/v1"
 
     @contextlib.asynccontextmanager

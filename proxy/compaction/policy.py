@@ -63,6 +63,7 @@ class Policy(Section, frozen=True):
     prepare: bool = True
     prepare_at: Annotated[float, Meta(ge=0.5, le=1)] = 0.85
     new_window_tool: str = ""
+    recall: bool = True
 
     user_message_tokens: Count = 20_000
     remote_message_tokens: Count = 64_000

@@ -1,6 +1,6 @@
 """Every word that the proxy puts in front of a model."""
 
-from proxy.responses.items import NOTICE_MARKER, SUMMARY_MARKER
+from proxy.responses.items import NOTICE_MARKER, RECALL_TOOL, SUMMARY_MARKER
 
 HEADING = "CONTEXT CHECKPOINT SUMMARY"
 
@@ -23,6 +23,12 @@ _HANDOFF_INTRODUCTION = (
     "that this handoff leaves open. Any turns below it are the most recent, unchanged."
 )
 _HANDOFF_END = "</context_checkpoint>"
+
+# Plain ASCII, so that it can be taken out of a replacement's bytes where the tool is not there.
+RECALL_OFFER = (
+    f"Nothing that was left out is lost: call {RECALL_TOOL} to search it, or to read items by their "
+    "handles, such as #12. A file may have changed since."
+)
 
 RESET_REMINDER = (
     "This context window is nearly full and will soon be cleared, with no summary. "

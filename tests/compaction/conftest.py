@@ -21,6 +21,7 @@ async def start(provider, tmp_path):
 
         async def start(config="", **settings):
             usual = {"context_window": provider.window, "strategy": "summary", "prepare": False}
+            usual["recall"] = False  # Its declaration would stand in every layout.
             usual["store_seconds"] = 30  # A busy machine must not pass for a store that is down.
             rig = Rig(provider, tmp_path, config, usual | settings)
             return await stack.enter_async_context(rig)

@@ -72,6 +72,7 @@ def read_scene(
     measured: int | None,
     wrappers: tuple[str, ...],
     ledger_paths: int,
+    can_recall: bool,
     size_of: Callable[[str], int | None],
 ) -> Scene:
     """Tokenizes, so call it off the event loop. The cut comes after `at_least` of the client's items."""
@@ -91,7 +92,9 @@ def read_scene(
     cut = _find_cut(items, inherited + max(0, at_least - start))
     ledger = ledgers.updated(base.ledger if base else Ledger(), items[inherited:cut], ledger_paths)
     covered = start + cut - inherited
-    scene = Scene(leading, items[:cut], items[cut:], covered, inherited, fixed, 1.0, ledger, wrappers)
+    scene = Scene(
+        leading, items[:cut], items[cut:], covered, inherited, fixed, 1.0, ledger, wrappers, can_recall
+    )
     if measured:
         scene.scale_to(measured, fixed + scene.size)
     return scene

@@ -53,6 +53,7 @@ class Stage:
             at_least=plan.position.covered,
             measured=measured,
             wrappers=self._wrappers,
+            can_recall=turn.policy.recall,
             ledger_paths=turn.policy.ledger_paths,
             size_of=partial(self._matcher.size_of, turn),
         )
