@@ -1,0 +1,1 @@
+"""Recall: the model gets back what compaction set aside. No I/O."""

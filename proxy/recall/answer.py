@@ -1,0 +1,50 @@
+"""Answers one call of the tool."""
+
+from proxy.recall.arguments import Invalid, Span, read_arguments
+from proxy.recall.listing import list_hits
+from proxy.recall.originals import Originals
+from proxy.recall.query import read_query
+from proxy.recall.reading import read
+from proxy.recall.recalled import Recalled
+from proxy.recall.search import search
+
+__all__ = ["Recalled", "answer"]
+
+
+def answer(arguments: str, originals: Originals, budget: int) -> Recalled:
+    """Takes at most `budget` tokens, unless to say that there is no room. Call it off the event loop."""
+    try:
+        recalled = _answer(arguments, originals, budget)
+    except Invalid as error:
+        recalled = Recalled.saying(str(error), "invalid")
+    return recalled if recalled.tokens <= budget else Recalled.no_room()
+
+
+def _answer(arguments: str, originals: Originals, budget: int) -> Recalled:
+    wanted = read_arguments(arguments)
+    handles = _known(wanted.handles, originals.last)
+    known = f"Handles run from #1 to #{originals.last}." if originals.last else "There are no items yet."
+    if wanted.handles and not handles:
+        raise Invalid(f"There is no such item. {known}")
+    # Lines that were asked for hold whatever a query would find in them.
+    if not wanted.query or wanted.span != Span():
+        has_unknown = any(run.start < 1 or run.stop > originals.last + 1 for run in wanted.handles)
+        return read(originals, handles, wanted.span, budget, known if has_unknown else "")
+    query = read_query(wanted.query)
+    found = search(query, originals, handles or originals.out_of_view)
+    if found.handles:
+        return list_hits(found, originals, budget)
+    where = "in those items" if handles else f"in the {len(originals.out_of_view)} items that are out of view"
+    advice = "Try it without quotes" if query.phrases else "Try other words"
+    return Recalled.saying(f"No match {where}. {advice}, or read by handle.", "nothing")
+
+
+def _known(runs: list[range], last: int) -> list[int]:
+    """In the order asked, each once."""
+    handles, is_free = [], bytearray(b"\0" + b"\1" * last)
+    for run in runs:
+        at = run.start
+        while (at := is_free.find(1, at, run.stop)) >= 0:
+            handles.append(at)
+            is_free[at] = 0
+    return handles

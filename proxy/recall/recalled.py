@@ -1,0 +1,29 @@
+"""The result of one recall."""
+
+from dataclasses import dataclass
+
+from proxy.history.tokens import measure_item
+from proxy.responses.wire import Json
+
+MARKER = "[recall]"
+
+
+@dataclass(slots=True, frozen=True)
+class Recalled:
+    output: str | list[Json]  # of a function_call_output
+    outcome: str  # found, read, nothing, invalid or no_room
+    tokens: int  # of that whole item
+    handles: tuple[int, ...] = ()  # the items that were read
+
+    @classmethod
+    def of(cls, output: str | list[Json], outcome: str, handles: tuple[int, ...] = ()) -> "Recalled":
+        size = measure_item({"type": "function_call_output", "output": output})
+        return cls(output, outcome, size.tokens, handles)
+
+    @classmethod
+    def saying(cls, message: str, outcome: str) -> "Recalled":
+        return cls.of(f"{MARKER} {message}", outcome)
+
+    @classmethod
+    def no_room(cls) -> "Recalled":
+        return cls.saying("There is no room for this result now. Go on with what is in view.", "no_room")
