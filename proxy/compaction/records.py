@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
+from proxy.compaction.ledger_record import Ledger as Ledger
 from proxy.responses.reply import Usage
 
 FORMAT = 1
@@ -18,11 +19,6 @@ class Scope(NamedTuple):
     tenant: str
     family: bytes
     conversation: str
-
-
-class Ledger(Struct, frozen=True):
-    paths: tuple[str, ...] = ()  # newest first
-    plan: str = ""
 
 
 class Report(Struct, kw_only=True):

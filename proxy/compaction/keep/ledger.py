@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from proxy.compaction.records import Ledger
+from proxy.compaction.ledger_record import Ledger
 from proxy.history.item import Item
 from proxy.history.tokens import count_text
 from proxy.responses import wire
