@@ -1,0 +1,151 @@
+"""One item, with a pointer in place of its bulk. It stays a valid item of its type."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from proxy.history.item import Item
+from proxy.history.tokens import BLANK_IMAGE, count_text
+from proxy.responses import wire
+from proxy.responses.items import HOSTED_TYPES, STATE_TYPES, Kind, is_media
+from proxy.responses.wire import Json, as_list, as_object, as_text
+
+RECALLED = "[What was recalled here is set aside again.]"
+_POINTER = re.compile(rb"\[#\d+ set aside: ")
+
+# Below this a pointer saves too little to be worth a recall.
+SHORT_TOKENS = 80
+_LONG_ARGUMENT_CHARACTERS = 300
+_PREVIEW_CHARACTERS = 40
+_PREVIEW_LINES = 40  # searched for one that says something
+_MAX_DEPTH = 20
+
+_TEXT_FIELDS = frozenset(
+    {"output", "result", "content", "text", "stdout", "stderr", "logs", "results", "outputs"}
+)
+# The provider acts on these again, or checks them against its own record.
+_UNTOUCHED = STATE_TYPES | {"program", "mcp_approval_request", "mcp_approval_response", "tool_search_call"}
+_BOILERPLATE = re.compile(
+    r"(?:Chunk ID|Wall time|Original token count|Total output lines):|Output:$|Exit code: 0$"
+    r"|Process (?:exited with code 0$|running with)|Script completed|\*\*\* Begin Patch|</?\w+>$|```|#!/"
+)
+_LINE_NUMBER = re.compile(r"^L?\d+(?:\t|[:|→] ?)\s*")
+_WORD = re.compile(r"\w\w")
+
+
+def set_aside(item: Item) -> Item:
+    """The item itself if it is short, is a pointer already, or could not be recalled."""
+    if item.tokens <= SHORT_TOKENS or not item.handle or item.type in _UNTOUCHED or is_pointer(item):
+        return item
+    if item.kind is Kind.CALL:
+        return _if_smaller(item, _with_short_arguments(item.value(), item.handle))
+    if item.kind is Kind.RESULT or item.type in HOSTED_TYPES:
+        value = item.value()
+        text = "\n".join(filter(None, _texts(value)))
+        return _if_smaller(item, _holding(value, _pointer(item.handle, item.tokens, text, item.images)))
+    return item
+
+
+def recalled_note(result: Item) -> Item:
+    """A recall's result has no handle, but what it quoted still has."""
+    if result.tokens <= SHORT_TOKENS:
+        return result
+    return result.changed_to(result.value() | {"output": RECALLED})
+
+
+def is_pointer(item: Item) -> bool:
+    return not item.is_whole and _POINTER.search(item.raw) is not None
+
+
+def _if_smaller(item: Item, value: Json) -> Item:
+    changed = item.changed_to(value)
+    return changed if item.tokens - changed.tokens >= SHORT_TOKENS // 2 else item
+
+
+def _pointer(handle: int, tokens: int, text: str, images: int = 0) -> str:
+    lines = text.count("\n") + (not text.endswith("\n")) if text else 0
+    counts = ((tokens, "token"), (lines, "line"), (images, "image"))
+    size = ", ".join(f"{count:,} {unit}{'s' * (count != 1)}" for count, unit in counts if count)
+    return f"[#{handle} set aside: {size}.{_preview(text)}]"
+
+
+def _preview(text: str) -> str:
+    """Quoted and escaped, so that it reads as data and can close nothing."""
+    if text.startswith('{"output":'):  # A shell's result, wrapped with its exit code.
+        text = as_text(wire.load_object(text.encode(errors="replace")).get("output")) or text
+    for whole in islice(text.split("\n", _PREVIEW_LINES), _PREVIEW_LINES):
+        line = " ".join(_LINE_NUMBER.sub("", whole[:1000].strip()).split())
+        if _WORD.search(line) and not _BOILERPLATE.match(line):
+            if len(line) > _PREVIEW_CHARACTERS:
+                # The end of a line is often the name of a file.
+                line = f"{line[: _PREVIEW_CHARACTERS // 2]}…{line[-_PREVIEW_CHARACTERS // 2 :]}"
+            quoted = json.dumps("".join(filter(str.isprintable, line)), ensure_ascii=False)
+            return " " + quoted.replace("<", "\\u003c").replace(">", "\\u003e")
+    return ""
+
+
+def _texts(value: Any, depth: int = 0) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list) and depth < _MAX_DEPTH:
+        for inner in value:
+            yield from _texts(inner, depth + 1)
+    elif isinstance(value, dict) and depth < _MAX_DEPTH and not is_media(value):
+        yield from _texts([inner for name, inner in value.items() if name in _TEXT_FIELDS], depth + 1)
+
+
+def _holding(value: Json, pointer: str) -> Json:
+    """With `pointer` for its result. A shape that is not known stays as it is."""
+    name, output = value.get("type"), value.get("output")
+    if name == "image_generation_call":
+        return value | {"result": BLANK_IMAGE}
+    if as_object(output).get("type") == "computer_screenshot":  # Nothing else may stand here.
+        blank = {"type": "computer_screenshot", "image_url": f"data:image/png;base64,{BLANK_IMAGE}"}
+        return value | {"output": blank}
+    if name == "shell_call_output" and isinstance(output, list):
+        chunks = [as_object(chunk) | {"stdout": "", "stderr": ""} for chunk in output]
+        return value | {"output": [chunk | {"stdout": pointer} for chunk in chunks[:1]] + chunks[1:]}
+    if name == "code_interpreter_call" and value.get("outputs"):
+        return value | {"outputs": [{"type": "logs", "logs": pointer}]}
+    if name == "file_search_call" and (results := as_list(value.get("results"))):
+        return value | {"results": [as_object(results[0]) | {"text": pointer}]}
+    if isinstance(output, str) or (
+        isinstance(output, list) and name in ("function_call_output", "custom_tool_call_output")
+    ):
+        return value | {"output": pointer}
+    return value | {"result": pointer} if isinstance(value.get("result"), str) else value
+
+
+def _with_short_arguments(value: Json, handle: int) -> Json:
+    changed: Json = {
+        name: _shortened(value[name], handle) for name in ("input", "action", "operation") if name in value
+    }
+    if isinstance(arguments := value.get("arguments"), str):
+        changed["arguments"] = _short_json(arguments, handle)
+    return value | changed
+
+
+def _short_json(arguments: str, handle: int) -> str:
+    """Servers parse arguments as a JSON object. The short ones, such as a path, are kept."""
+    with suppress(wire.Unreadable, RecursionError):
+        if isinstance(parsed := wire.loads(arguments.encode(errors="replace")), dict):
+            shortened = _shortened(parsed, handle)
+            text = arguments if shortened == parsed else wire.dumps(shortened).decode()
+            if len(text) <= 6 * _LONG_ARGUMENT_CHARACTERS:
+                return text
+    if len(arguments) <= _LONG_ARGUMENT_CHARACTERS:
+        return arguments
+    return wire.dumps({"set_aside": _shortened(arguments, handle)}).decode()
+
+
+def _shortened(value: Any, handle: int, depth: int = 0) -> Any:
+    if isinstance(value, str) and len(value) > _LONG_ARGUMENT_CHARACTERS:
+        return _pointer(handle, count_text(value), value)
+    if isinstance(value, list) and depth < _MAX_DEPTH:
+        return [_shortened(inner, handle, depth + 1) for inner in value]
+    if isinstance(value, dict) and depth < _MAX_DEPTH:
+        return {name: _shortened(inner, handle, depth + 1) for name, inner in value.items()}
+    return value

@@ -1,0 +1,81 @@
+"""The exact check of a drafted trim: from which item on it pays best, and whether it pays at all."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from proxy.compaction.keep import breakpoints, trimming
+from proxy.compaction.keep.trimming import Draft
+from proxy.compaction.when.rent import Deal, Situation, Tally, miss_of, price_of, rent_of, why_trim
+from proxy.history.item import Item
+from proxy.responses.items import Kind
+
+_LEAST_REASONING_TOKENS = 100  # Without its ciphertext, an item does not show its size.
+
+
+@dataclass(slots=True, frozen=True)
+class Trim:
+    items: list[Item]  # one for each that was given
+    changed: range  # from the first that changed to the last
+    freed: int
+    why: str
+    tally: Tally
+
+
+def trim_if_it_pays(now: Situation, items: list[Item], is_instruction: Callable[[Item], bool]) -> Trim | None:
+    """`items` are all that would go upstream after the leading context. Call it off the event loop."""
+    draft = trimming.draft(items, is_instruction, now.care)
+    paying = [(start, deal) for start, deal in _deals(now, draft) if why_trim(now, deal)]
+    if not paying:
+        return None
+    if now.tokens >= now.limit:
+        start, deal = paying[-1]
+    else:
+        start, deal = max(paying, key=lambda o: rent_of(now, o[1]) - price_of(now, o[1]))
+    trimmed, past = draft.trimmed(start), now.past
+    if now.cache.takes_breakpoints:
+        trimmed = breakpoints.added(trimmed, start)
+    wanted_back = sum(items[i].tokens for i in draft.wanted_back if i >= start and i in draft.pointers)
+    last = max(draft.pointers)
+    tally = Tally(
+        calls=now.calls,
+        edge=max(0, now.calls - min(draft.ages[last], draft.recent_calls)),
+        saved=int(now.saved - miss_of(now, deal)),
+        set_aside=past.set_aside // 2 + deal.freed,
+        wanted_back=past.wanted_back // 2 + wanted_back,
+        has_breakpoint=bool(breakpoints.live(trimmed[start:])),
+        summaries=past.summaries,
+        summarized_at=past.summarized_at,
+    )
+    return Trim(trimmed, range(start, last + 1), deal.freed, why_trim(now, deal), tally)
+
+
+def _deals(now: Situation, draft: Draft) -> Iterator[tuple[int, Deal]]:
+    """For each start, latest first. One early item may not be worth rewriting all that follows it."""
+    items, ages = draft.items, draft.ages
+    cached = [item.tokens if age else 0 for item, age in zip(draft.trimmed(), ages, strict=True)]
+    before = [0, *accumulate(cached)]
+    stops = [0, *(index + 1 for index in breakpoints.live(items))]
+    deal = Deal(reasoning=_reasoning_in_play(draft))
+    for start in reversed(draft.pointers):
+        freed = items[start].tokens - draft.pointers[start].tokens
+        hit = start if now.cache.hits_any_prefix else stops[bisect_left(stops, start + 1) - 1]
+        deal = replace(
+            deal,
+            freed=deal.freed + freed,
+            token_calls=deal.token_calls + freed * max(1, ages[start] + 1 - draft.recent_calls),
+            rewritten=before[-1] - before[hit],
+        )
+        yield start, deal
+
+
+def _reasoning_in_play(draft: Draft) -> int:
+    """That of the recent calls of this turn. What came before has been acted on."""
+    tokens = 0
+    for item, age in zip(reversed(draft.items), reversed(draft.ages), strict=True):
+        if item.kind is Kind.USER or age >= draft.recent_calls:
+            break
+        if item.kind is Kind.REASONING:
+            tokens += max(item.tokens, _LEAST_REASONING_TOKENS)
+    return tokens
