@@ -1,56 +1,151 @@
-"""The usage that a simulated provider reports: token counts, and a prompt cache."""
+"""The usage that a simulated provider reports: token counts, and a prompt cache of each kind.
 
+Where providers do not say what happens, the cache misses.
+"""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+from proxy.compaction.keep.breakpoints import has_breakpoint
+from proxy.compaction.when.caches import Cache
 from proxy.history.tokens import count_field, measure_item
 from proxy.responses import wire
 from proxy.responses.body import Body
+from proxy.responses.items import Kind, classify, type_of
 from proxy.responses.reply import Usage
+from proxy.responses.wire import Json, as_list, as_object
 
 CACHE_MINUTES = 10
 _LEAST_CACHED_TOKENS = 1024
 _CACHE_BLOCK_TOKENS = 128
 _CONTEXT_FIELDS = ("instructions", "tools", "text")
+_KEY_FIELDS = ("model", "prompt_cache_key", "service_tier")
+_EARLIER_ENDINGS = 20
+_EXPLICIT_MATCHED = 80
+_WRITES = 4
+
+
+class _Part(NamedTuple):
+    identity: int
+    tokens: int
+    role: str  # a message's; "result", "field", or empty for anything else
+    is_breakpoint: bool = False
 
 
 class PromptCache:
-    """Matches exact prefixes at item boundaries. Each use keeps a prefix for another `seconds`."""
+    """The prefixes that requests have left, each until it expires."""
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._used_at: dict[int, float] = {}
+    def __init__(self) -> None:
+        self._expiry: dict[int, float] = {}
         self._prune_above = 10_000
 
-    def read(self, key: tuple[str, ...], parts: list[tuple[int, int]], now: float) -> int:
-        """`parts` holds each one's hash and tokens. Returns how many tokens were cached."""
-        used_at, oldest = self._used_at, now - self._seconds
-        prefix, tokens, cached = hash(key), 0, 0
-        for part, size in parts:
-            prefix, tokens = hash((prefix, part)), tokens + size
-            if used_at.get(prefix, oldest) > oldest:
-                cached = tokens
-            used_at[prefix] = now
-        if len(used_at) > self._prune_above:
-            self._used_at = {prefix: time for prefix, time in used_at.items() if time > oldest}
-            self._prune_above += len(self._used_at)
-        return cached - cached % _CACHE_BLOCK_TOKENS if cached >= _LEAST_CACHED_TOKENS else 0
+    def holds(self, prefix: int, now: float) -> bool:
+        return self._expiry.get(prefix, now) > now
+
+    def keep(self, prefixes: list[int], now: float, seconds: float) -> None:
+        self._expiry.update(dict.fromkeys(prefixes, now + seconds))
+        if len(self._expiry) > self._prune_above:
+            self._expiry = {prefix: time for prefix, time in self._expiry.items() if time > now}
+            self._prune_above += len(self._expiry)
 
 
 class Meter:
-    def __init__(self, cache_minutes: float = CACHE_MINUTES, sizes: dict[int, int] | None = None) -> None:
-        """Meters that share `sizes` tokenize each item once between them."""
-        self._cache = PromptCache(cache_minutes * 60)
+    def __init__(self, cache_minutes: float | None = None, sizes: dict[int, int] | None = None) -> None:
+        """`cache_minutes` overrides each cache's lifetime. Meters that share `sizes` tokenize once."""
+        self._minutes = cache_minutes
+        self._cache = PromptCache()
         self._sizes = {} if sizes is None else sizes
+        self._parts: dict[int, _Part] = {}
 
-    def usage(self, request: Body, now: float, *, output: int, bills_writes: bool = False) -> Usage:
+    def usage(
+        self,
+        request: Body,
+        now: float,
+        *,
+        output: int,
+        bills_writes: bool = False,
+        cache: Cache | None = None,
+    ) -> Usage:
+        """With no `cache`, any shared prefix hits, and `bills_writes` says whether a miss is a write."""
         fields = [bytes(request.raw(name)) for name in _CONTEXT_FIELDS if name in request.fields]
         parts = [self._part(raw, is_item=False) for raw in fields]
         parts += [self._part(raw, is_item=True) for raw in wire.split(bytes(request.run()))]
-        tokens = sum(size for _, size in parts)
-        cached = self._cache.read((request.text("model"), request.text("prompt_cache_key")), parts, now)
-        written = tokens - cached if bills_writes and tokens >= _LEAST_CACHED_TOKENS else 0
-        return Usage(tokens, cached, written, output)
+        # Both are indexed by a count of parts.
+        sizes = [0, *accumulate(part.tokens for part in parts)]
+        prefixes = [hash(tuple(request.text(name) for name in _KEY_FIELDS))]
+        for part in parts:
+            prefixes.append(hash((prefixes[-1], part.identity)))
+        tokens = sizes[-1]
+        if tokens < _LEAST_CACHED_TOKENS or (cache and cache.kind == "none"):
+            return Usage(tokens, output=output)
 
-    def _part(self, raw: bytes, *, is_item: bool) -> tuple[int, int]:
+        options = as_object(request.get("prompt_cache_options"))
+        at_breakpoints = cache is not None and not cache.hits_any_prefix
+        if at_breakpoints:
+            readable, written = _breakpoints(parts, is_implicit=options.get("mode") != "explicit")
+        else:
+            readable = written = list(range(1, len(parts) + 1))
+        hit = next((at for at in reversed(readable) if self._cache.holds(prefixes[at], now)), 0)
+        self._cache.keep([prefixes[at] for at in (hit, *written)], now, self._seconds(cache))
+        cached = sizes[hit] if sizes[hit] >= _LEAST_CACHED_TOKENS else 0
+        cached -= 0 if at_breakpoints else cached % _CACHE_BLOCK_TOKENS
+        is_billed = cache.write > 1 if cache else bills_writes
+        paid = max(0, sizes[max(written, default=0)] - cached) if is_billed else 0
+        return Usage(tokens, cached, paid, output, cache_write_12h=paid if options.get("ttl") == "12h" else 0)
+
+    def _seconds(self, cache: Cache | None) -> float:
+        if self._minutes is not None:
+            return self._minutes * 60
+        return cache.seconds if cache else CACHE_MINUTES * 60
+
+    def _part(self, raw: bytes, *, is_item: bool) -> _Part:
         key = hash(raw)
-        if key not in self._sizes:
-            self._sizes[key] = measure_item(wire.load_object(raw)).tokens if is_item else count_field(raw)
-        return key, self._sizes[key]
+        if key not in self._parts:
+            item = wire.load_object(raw) if is_item else {}
+            if key not in self._sizes:
+                self._sizes[key] = measure_item(_unmarked(item)).tokens if is_item else count_field(raw)
+            is_marked = is_item and has_breakpoint(raw)
+            identity = hash(wire.dumps(_unmarked(item))) if is_marked else key
+            self._parts[key] = _Part(
+                identity, self._sizes[key], _role(item) if is_item else "field", is_marked
+            )
+        return self._parts[key]
+
+
+def _role(item: Json) -> str:
+    if type_of(item) == "message":
+        return wire.as_text(item.get("role"))
+    roles = {Kind.RESULT: "result", Kind.USER: "user"}
+    return "field" if type_of(item) == "additional_tools" else roles.get(classify(item, ()), "")
+
+
+def _unmarked(item: Json) -> Json:
+    """A breakpoint is no part of the prompt."""
+    return item | {
+        name: [
+            {k: v for k, v in part.items() if k != "prompt_cache_breakpoint"}
+            if isinstance(part, dict)
+            else part
+            for part in parts
+        ]
+        for name in ("content", "output")
+        if (parts := as_list(item.get(name)))
+    }
+
+
+def _breakpoints(parts: list[_Part], *, is_implicit: bool) -> tuple[list[int], list[int]]:
+    """Where a hit may end, and where this request leaves one for later, in counts of parts."""
+    explicit = [at for at, part in enumerate(parts, 1) if part.is_breakpoint][-_EXPLICIT_MATCHED:]
+    if not is_implicit:
+        return explicit, explicit[-_WRITES:]
+    roles = [part.role for part in parts] + [""]
+    leading = next(at for at, role in enumerate(roles) if role not in ("field", "system", "developer"))
+    # A group of results has one ending. Every message uses up one of the twenty.
+    endings = [
+        at
+        for at, role in enumerate(roles[:-1], 1)
+        if role not in ("", "field") and not role == roles[at] == "result"
+    ]
+    latest = next((at for at in reversed(endings) if roles[at - 1] in ("user", "result")), 0)
+    earlier = [at for at in endings if at < latest][-_EARLIER_ENDINGS:]
+    return sorted({leading, *earlier, latest, *explicit}), [leading, latest, *explicit[1 - _WRITES :]]

@@ -1,0 +1,63 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from proxy.compaction.when.caches import cache_of
+from proxy.replay.meter import Meter
+from proxy.responses.body import read_body
+from proxy.responses.items import message
+
+PREFIX, BREAKPOINTS = cache_of("gpt-5.4", {}), cache_of("gpt-6.2-sol", {})
+LEADING = 2004
+
+
+def request(steps, edited=None, marked=None, **fields):
+    items = [message("developer", " rule" * 2000), message("user", "Go.")]
+    for n in range(steps):
+        part = {"type": "input_text", "text": "gone" if n == edited else f"{n}" + " word" * 500}
+        part |= {"prompt_cache_breakpoint": {"mode": "explicit"}} if n == marked else {}
+        items += [{"type": "function_call"}, {"type": "function_call_output", "output": [part]}]
+    return read_body(json.dumps({"input": items} | fields).encode())
+
+
+def after_30_steps(cache, last, marked=None, seconds=1):
+    meter = Meter()
+    for steps in range(31):
+        meter.usage(request(steps, marked=marked), 0, output=0, cache=cache)
+    return meter.usage(last, seconds, output=0, cache=cache)
+
+
+def size(steps):
+    return Meter().usage(request(steps), 0, output=0).input
+
+
+def test_a_prefix_cache_hits_up_to_an_edit_and_writes_for_free():
+    usage = after_30_steps(PREFIX, request(31, edited=5))
+    assert abs(usage.cached - size(5)) < 128
+    assert usage.cache_write == 0
+
+
+def test_breakpoints_hit_only_at_recent_endings_the_leading_block_and_those_written_before():
+    assert after_30_steps(BREAKPOINTS, request(31, edited=15)).cached == size(15)
+    assert after_30_steps(BREAKPOINTS, request(31, edited=5, marked=4), marked=4).cached == size(5)
+    usage = after_30_steps(BREAKPOINTS, request(31, edited=5))
+    assert (usage.cached, usage.cache_write) == (LEADING, usage.input - LEADING)
+
+
+def test_a_breakpoint_that_no_request_wrote_does_not_hit():
+    meter = Meter()
+    meter.usage(request(30), 0, output=0, cache=BREAKPOINTS)
+    assert meter.usage(request(30, edited=5, marked=4), 1, output=0, cache=BREAKPOINTS).cached == LEADING
+
+
+@pytest.mark.parametrize(
+    ("cache", "is_warm"), [(PREFIX, False), (BREAKPOINTS, True), (replace(BREAKPOINTS, kind="none"), False)]
+)
+def test_each_cache_has_its_lifetime(cache, is_warm):
+    assert bool(after_30_steps(cache, request(31), seconds=20 * 60).cached) == is_warm
+
+
+def test_a_write_for_12_hours_is_reported():
+    usage = Meter().usage(request(1, prompt_cache_options={"ttl": "12h"}), 0, output=0, cache=BREAKPOINTS)
+    assert usage.cache_write_12h == usage.cache_write == usage.input
