@@ -81,6 +81,7 @@ def test_a_short_conversation_is_left_alone_even_when_cold():
 
 def test_a_cold_cache_is_cut_before_the_rent_has_paid():
     assert decide(situation(WORK[:43])) is None
+    assert decide(situation(WORK[:43], idle_seconds=11 * 60)) is None  # It may be warm yet.
     now = situation(WORK[:43], idle_seconds=41 * 60)
     assert decide(now).why == trim_if_it_pays(now, WORK[:43], lambda _: False).why
     assert decide(now).why == "cache cold after 41 minutes"

@@ -137,7 +137,7 @@ def why_trim(now: Situation, deal: Deal) -> str:
     if left <= cache.long_context_above * 0.9 and 0 < cache.long_context_above < now.tokens:
         return "back under the long-context price"
     miss = miss_of(now, deal)
-    if rent_of(now, deal) < price_of(now, deal) or not _can_afford(now, miss, deal.freed):
+    if rent_of(now, deal) < price_of(now, deal) or not _can_afford(now, deal):
         return ""
     if now.is_cold:
         return _cold(now)
@@ -227,7 +227,7 @@ def _fixed(now: Situation) -> int:
     return now.history.context_bytes() // _BYTES_PER_TOKEN
 
 
-def _can_afford(now: Situation, miss: float, freed: int) -> bool:
+def _can_afford(now: Situation, deal: Deal) -> bool:
     """Were this the last call, the cuts must not have added a twelfth to the bill."""
     cache, whole = now.cache, now.tokens + now.tokens_saved
     ends = now.history.body.ends
@@ -235,7 +235,10 @@ def _can_afford(now: Situation, miss: float, freed: int) -> bool:
     samples = ends[:: len(ends) // 16 + 1]
     mean = min(whole, now.window) * sum(samples) / len(samples) / ends[-1]
     spent = whole * cache.write + now.calls * (mean * cache.read + _OUTPUT_TOKENS * cache.output)
-    return miss - freed * cache.read <= max(0, now.saved) + spent / 12
+    # A cache often outlives the time that it promises.
+    is_surely_cold = (now.idle_seconds or 0) > 3 * cache.seconds
+    miss = 0 if is_surely_cold else deal.rewritten * (cache.write - cache.read)
+    return miss - deal.freed * cache.read <= max(0, now.saved) + spent / 12
 
 
 def _why_summarize(now: Situation, past: Tally, deal: Deal, recent: int) -> str:
