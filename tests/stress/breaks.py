@@ -1,0 +1,122 @@
+"""Ways to break each invariant on purpose. Each wraps one function of the real modules.
+
+`python -m tests.stress.breaks NAME serve ...` is the proxy with one of them. The product has no switch.
+"""
+
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+from unittest import mock
+
+import msgspec
+
+from proxy import cli
+from proxy.compaction.ports import Found
+from proxy.history.fingerprint import SIZE
+from proxy.responses.items import Kind
+from proxy.store.vault import Unavailable
+
+
+class Break(NamedTuple):
+    invariant: str  # its name in `invariants.py`, which a proxy's process should not have to load
+    target: str
+    wrapper: Callable  # takes the real function, and then that function's arguments
+    store: str
+
+    def applied(self):
+        """A context manager."""
+        path, _, name = self.target.rpartition(".")
+        owner = pkgutil.resolve_name(path)
+        found = inspect.getattr_static(owner, name)
+        real = found.fget if isinstance(found, property) else getattr(owner, name)
+
+        def broken(*args, **options):
+            return self.wrapper(real, *args, **options)
+
+        is_described = isinstance(found, property | staticmethod)
+        return mock.patch.object(owner, name, type(found)(broken) if is_described else broken)
+
+
+BREAKS = {}
+
+
+def breaks(invariant, target, store="sqlite"):
+    def register(wrapper):
+        BREAKS[wrapper.__name__] = Break(invariant, f"proxy.{target}", wrapper, store)
+        return wrapper
+
+    return register
+
+
+@breaks("TRANSPARENT", "server.http.intake.Received.outgoing")
+def requests_lose_their_spacing(real, received, headers, changed):
+    if changed is None and not received.encoding:
+        changed = received.original.replace(b'": ', b'":')
+    return real(received, headers, changed)
+
+
+@breaks("TRANSPARENT", "exchange.tap.Tap.due")
+def replies_get_other_line_endings(real, tap):
+    return [piece.replace(b"\n", b"\r\n") if tap.is_stream else piece for piece in real(tap)]
+
+
+@breaks("STABLE", "store.checkpoints.Checkpoints.find")
+async def a_checkpoint_is_overlooked_now_and_then(real, checkpoints, scope, prints):
+    return await real(checkpoints, scope, prints) if len(prints) // SIZE % 7 else Found()
+
+
+@breaks("VALID", "history.cuts.Selector.select")
+def a_result_is_kept_without_its_call(real, selector, chosen):
+    return {index: item for index, item in real(selector, chosen).items() if item.kind is not Kind.CALL}
+
+
+@breaks("LIVE", "history.outline.History.spliced")
+def a_splice_drops_the_leading_context(real, *args, **options):
+    return real(*args, **options)[1:]
+
+
+@breaks("LIVE", "history.fingerprint.meaning")
+def fingerprints_ignore_what_a_result_says(real, item):
+    return real(item | {"output": None} if isinstance(item, dict) else item)
+
+
+@breaks("PERSISTED", "store.checkpoints.Checkpoints._put", "valkey")
+async def checkpoints_stay_in_memory(real, checkpoints, scope, name, checkpoint, patient=False):
+    """The later, patient writes do nothing either, so no timing lets another replica find one."""
+    if not patient:
+        raise Unavailable
+    return checkpoint
+
+
+@breaks("PERSISTED", "server.upstream.CallersUpstream.call")
+async def a_summary_that_was_cut_off_is_used(real, *args, **options):
+    reply = await real(*args, **options)
+    reply.state = reply.state if reply.error else "completed"
+    return reply
+
+
+@breaks("FAIL_OPEN", "compaction.strategies.side_calls.Compaction.must_shrink")
+def with_no_summary_there_is_no_last_resort(real, compaction):
+    return False
+
+
+@breaks("PAID_ONCE", "compaction.run.jobs.Jobs.outcome_of")
+async def a_compaction_ends_with_its_client(real, job):
+    return await job.task
+
+
+@breaks("PRIVATE", "exchange.caller._digest")
+def all_keys_are_one_tenant(real, identity, url, kind, *parts):
+    return real(identity, url, kind)
+
+
+@breaks("PRIVATE", "store.vault.Vault.seal")
+def stored_content_is_readable(real, vault, value, name):
+    return msgspec.msgpack.encode(value)
+
+
+if __name__ == "__main__":
+    with BREAKS[sys.argv.pop(1)].applied():
+        cli.main(prog_name="compaction-proxy")

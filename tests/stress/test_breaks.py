@@ -1,0 +1,54 @@
+"""The breaks still fit the code. That the simulation catches them takes minutes: see `mutations.py`."""
+
+import contextlib
+import inspect
+import pkgutil
+
+import pytest
+
+from tests.standin import Fault, Provider
+from tests.stress import invariants
+from tests.stress.breaks import BREAKS
+from tests.stress.mutations import proxies_with
+from tests.support.agent import post, worked_history
+from tests.support.process import ProxyProcess
+from tests.support.serving import local_proxy
+
+
+@pytest.mark.parametrize("name", BREAKS)
+def test_a_break_replaces_its_target(name):
+    chosen = BREAKS[name]
+    real = pkgutil.resolve_name(chosen.target)
+    with chosen.applied():
+        assert pkgutil.resolve_name(chosen.target) is not real
+    assert pkgutil.resolve_name(chosen.target) is real
+    assert getattr(invariants, chosen.invariant)
+
+
+async def test_every_target_is_called_with_arguments_that_its_break_takes():
+    reached = set()
+
+    def watching(name):
+        def wrapper(real, *args, **options):
+            inspect.signature(BREAKS[name].wrapper).bind(real, *args, **options)
+            reached.add(name)
+            return real(*args, **options)
+
+        return BREAKS[name]._replace(wrapper=wrapper)
+
+    with contextlib.ExitStack() as stack:
+        for name in BREAKS:
+            stack.enter_context(watching(name).applied())
+        async with (
+            Provider(faults=[Fault("status", on="side", times=100)]) as provider,
+            local_proxy(provider.url, context_window=8000, strategy="summary") as proxy,
+        ):
+            assert (await post(proxy.url, input=worked_history(20))).action == "compacted"
+    assert reached == set(BREAKS)
+
+
+async def test_the_launcher_breaks_a_real_process(tmp_path):
+    with proxies_with("requests_lose_their_spacing", tmp_path):
+        async with Provider() as provider, ProxyProcess(provider.url, tmp_path) as proxy:
+            await post(proxy.url, input="hi")
+    assert provider.client_calls[0].raw == b'{"model":"test-model", "input":"hi"}'
