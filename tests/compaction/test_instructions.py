@@ -12,7 +12,7 @@ READ = "<path>/repo/api/a.py</path>\n<type>file</type>\n<content>\n1: pass\n</co
 NESTED = "\n\n<system-reminder>\nInstructions from: /repo/api/AGENTS.md\nUse tabs.\n</system-reminder>"
 
 
-def pair(output, name="read", key="1", **arguments):
+def pair(output, name="read", key="1", /, **arguments):
     call = {"type": "function_call", "call_id": key, "name": name, "arguments": json.dumps(arguments)}
     return [Item.of(call), Item.of({"type": "function_call_output", "call_id": key, "output": output})]
 
@@ -51,5 +51,9 @@ def test_by_the_call(name, arguments, expected):
 
 
 def test_a_repeat_counts_once_and_what_was_recalled_never():
-    items = [*pair(SKILL_FILE), *pair(SKILL_FILE, key="2"), *pair(READ + NESTED, "compaction_recall", "3")]
+    items = [
+        *pair(SKILL_FILE),
+        *pair(SKILL_FILE, "read", "2"),
+        *pair(READ + NESTED, "compaction_recall", "3"),
+    ]
     assert instructions_in(items) == {3: 2}
