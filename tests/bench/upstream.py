@@ -13,7 +13,7 @@ serial = itertools.count()
 
 
 def events(size, deltas):
-    text = "CONTEXT CHECKPOINT SUMMARY: work goes on."
+    text = "CONTEXT CHECKPOINT SUMMARY\nPREVIOUSLY: Work was done.\nCURRENT TASK: Work goes on."
     part = {"type": "output_text", "text": text, "annotations": []}
     item = {"type": "message", "id": "msg_1", "role": "assistant", "status": "completed", "content": [part]}
     opening = {"id": f"resp_{next(serial)}", "object": "response", "created_at": 1, "model": "gpt-5.5"}

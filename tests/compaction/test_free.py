@@ -6,9 +6,14 @@ from tests.compaction.rig import assistant, developer, dumped, image, labels
 from tests.standin.items import text_of
 from tests.support.agent import tool_pair, user, words, worked_history
 
+LEFT_OUT = developer(
+    "<context_notice>\nParts of this conversation were left out to fit the context window.\n</context_notice>"
+)
+
 
 def notices(items):
-    return [text_of(item) for item, label in zip(items, labels(items), strict=True) if label == "notice"]
+    """Those that announce a reset."""
+    return [text_of(item) for item in items if labels([item]) == ["notice"] and item != LEFT_OUT]
 
 
 async def until_reset(provider, agent):
@@ -23,7 +28,7 @@ async def test_reset_keeps_context_the_live_task_and_the_unseen_step_alone(provi
     place = user("<environment_context>/repo</environment_context>")
     rig = await start(strategy="reset")
     await rig.send([developer("Rules."), user("Old."), assistant("Done."), place, *worked_history(15)])
-    assert rig.sent == [developer("Rules."), place, user("Do the task."), *tool_pair(14)]
+    assert rig.sent == [developer("Rules."), LEFT_OUT, place, user("Do the task."), *tool_pair(14)]
     assert not provider.side_calls and await rig.compactions(strategy="reset") == 1
 
 
@@ -31,7 +36,7 @@ async def test_an_explicit_request_resets_at_once(start):
     rig = await start(strategy="reset")
     history = [developer("Rules."), *worked_history(2), assistant("Done."), user("Next.")]
     await rig.send(history, headers={"x-compaction": "now"})
-    assert rig.sent == [developer("Rules."), user("Next.")]
+    assert rig.sent == [developer("Rules."), LEFT_OUT, user("Next.")]
 
 
 @pytest.mark.parametrize("scope", ["total", "body_after_prefix"])
@@ -47,7 +52,7 @@ async def test_one_reminder_in_each_window_precedes_the_reset_and_keeps_its_plac
         assert reminded[-1].input_tokens < 4300
         assert labels(reminded[0].input)[-1] == "notice"
         assert ["Take notes." in text for text in notices(reminded[-1].input)] == [True]
-        assert not notices(rig.sent)
+        assert not notices(rig.sent) and rig.sent.count(LEFT_OUT) == 1
         assert provider.cache_breaks() == await rig.compactions() == window
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from tests.compaction.rig import assistant, developer, dumped, handoffs, image, labels, metadata_of
 from tests.standin.items import function_call, text_of
+from tests.standin.replies import summary_saying
 from tests.support.agent import tool_pair, user, words, worked_history
 
 NOW = {"x-compaction": "now"}
@@ -224,7 +225,7 @@ async def test_a_call_that_needs_its_id_keeps_its_reasoning(provider, start):
 @pytest.mark.parametrize("window", [2000, 8000, 64_000])
 async def test_a_compaction_frees_half_of_the_room_in_any_window(provider, start, window):
     provider.window = window
-    provider.side_reply = lambda _: [assistant(words(window // 12))]
+    provider.side_reply = lambda _: summary_saying(words(window // 12))
     history = []
     for number in range(18):
         history += [user(words(window // 50)), *tool_pair(number, window // 40)]

@@ -6,7 +6,7 @@ import pytest
 
 from tests.compaction.rig import Gate, assistant, dumped, handoffs, labels
 from tests.standin import Fault, count_tokens
-from tests.standin.replies import summary_reply
+from tests.standin.replies import summary_reply, summary_saying
 from tests.support.agent import user, words, worked_history
 
 # Preparation begins at 4,250 tokens, and the hard cap is 6,000.
@@ -169,7 +169,7 @@ async def test_a_failed_preparation_is_tried_again(provider, start):
 
 
 async def test_what_a_client_rolls_back_does_not_live_on_in_a_prepared_summary(provider, start):
-    provider.side_reply = lambda call: [assistant(f"Saw the mistake: {'mistake' in dumped(call.input)}")]
+    provider.side_reply = lambda call: summary_saying(f"Saw the mistake: {'mistake' in dumped(call.input)}")
     rig = await start(**PREPARING)
     agent = rig.agent()
     await agent.run(7)

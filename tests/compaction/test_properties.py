@@ -7,9 +7,10 @@ import re
 import pytest
 
 from tests.compaction.histories import Conversation, reasoning_before
-from tests.compaction.rig import assistant, dumped, handoffs
+from tests.compaction.rig import dumped, handoffs
 from tests.standin import Fault
 from tests.standin.items import text_of
+from tests.standin.replies import summary_saying
 from tests.support.agent import TOOL
 
 STRATEGIES = ("summary", "remote-v2", "remote-legacy", "reset", "mask")
@@ -22,7 +23,7 @@ def conversation_for(provider, seed, rounds=50):
     """Odd seeds get a window too small for an image."""
     provider.window = 3000 if seed % 2 else 12_000
     provider.trigger = provider.compact = True
-    provider.side_reply = lambda call: [assistant(f"CONTEXT CHECKPOINT SUMMARY of {len(call.input)} items")]
+    provider.side_reply = lambda call: summary_saying(f"{len(call.input)} items")
     return Conversation(seed, rounds=rounds, result_tokens=provider.window // 12, images=not seed % 2)
 
 

@@ -38,7 +38,9 @@ async def measure_store(name, server, folder):
     instructions, calls = read_rollout(name)
     # Real prose, because a repeated word would compress to nothing.
     prose = " ".join(text_of(item) for _, output in calls for item in output if item.get("role"))
-    summary = assistant_message(f"CONTEXT CHECKPOINT SUMMARY {prose[:10_000]}")
+    summary = assistant_message(
+        f"CONTEXT CHECKPOINT SUMMARY\nPREVIOUSLY: {prose[:10_000]}\nCURRENT TASK: Go on."
+    )
     provider = Provider(window=WINDOW, check_ciphertext=False, keep_calls=False)
     provider.side_reply = lambda call: [summary]
     await server.command("FLUSHALL")

@@ -39,7 +39,7 @@ def read_rollout(name):
 @pytest.mark.parametrize("name", ["long", "long-fork", "big-outputs"])
 async def test_a_real_conversation_fits_and_breaks_the_cache_only_to_compact(tmp_path, name, strategy):
     instructions, calls = read_rollout(name)
-    summary = assistant_message("CONTEXT CHECKPOINT SUMMARY" + words(2000))
+    summary = assistant_message(f"CONTEXT CHECKPOINT SUMMARY\nPREVIOUSLY:{words(2000)}\nCURRENT TASK: Go on.")
     standin = Provider(window=WINDOW, trigger=True, check_ciphertext=False, side_reply=lambda _: [summary])
     flags = "--context-window", WINDOW, "--strategy", strategy
     patient = "store_seconds = 30"  # A busy machine must not pass for a store that is down.

@@ -22,6 +22,10 @@ def result(text):
     return Item.of({"type": "function_call_output", "call_id": "1", "output": text})
 
 
+def answer(text):
+    return Item.of({"role": "assistant", "content": text})
+
+
 @pytest.mark.parametrize(
     ("arguments", "paths"),
     [
@@ -49,9 +53,10 @@ def test_arguments_of_any_depth_are_read():
 def test_used_paths_come_first_and_newest_first_then_the_most_mentioned():
     items = [
         call(cmd="cat old.py"),
-        result(json.dumps({"output": "listing\nlib/often.py\nlib/early.py\nnet/http.Client"})),
+        result("from/a/result.py"),
+        answer("listing\nlib/often.py\nlib/early.py\nnet/http.Client"),
         call(cmd="cat new.py"),
-        result("--- a/lib/late.py\nlib/often.py:12: match"),
+        answer("--- a/lib/late.py\nlib/often.py:12: match"),
     ]
     paths = updated(Ledger(("before.py",)), items, 100).paths
     assert paths == ("new.py", "old.py", "before.py", "lib/often.py", "lib/late.py", "lib/early.py")
@@ -59,13 +64,35 @@ def test_used_paths_come_first_and_newest_first_then_the_most_mentioned():
 
 def test_a_long_listing_and_a_full_ledger_share_the_room():
     earlier = Ledger(tuple(f"old/{n}.py" for n in range(100)))
-    listing = result("\n".join(f"new/{n}.py" for n in range(5000)))
+    listing = answer("\n".join(f"new/{n}.py" for n in range(5000)))
     paths = updated(earlier, [call(cmd="cat a.py b.py"), listing], 100).paths
     assert [sum(path.startswith(folder) for path in paths) for folder in ("", "old/", "new/")] == [
         100,
         49,
         49,
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "written"),
+    [
+        ("edit", {"filePath": "a.py", "oldString": "b.py", "newString": "c.py"}, ["a.py"]),
+        ("editor", {"command": "str_replace", "path": "a.py"}, ["a.py"]),
+        ("str_replace_editor", {"command": "view", "path": "a.py"}, []),
+        ("shell", {"cmd": "sed -i 's/x/y/' a.py && sed -n 1,9p b.py 2>&1"}, ["a.py"]),
+        ("shell", {"command": ["bash", "-lc", "cp a.py b.py; cat c.py | tee d.py"]}, ["b.py", "d.py"]),
+        ("shell", {"cmd": "cat > a.py <<'END'\nimport b.py\nEND"}, ["a.py"]),
+    ],
+)
+def test_the_files_that_a_call_writes(name, arguments, written):
+    uses = updated(Ledger(), [call(name, **arguments)], 100).uses
+    assert sorted(path for path in uses if uses[path] == "written") == written
+
+
+def test_a_written_file_outlasts_any_number_of_reads():
+    ledger = updated(Ledger(), [call("write", path="mine.py")], 10)
+    ledger = updated(ledger, [call("read", path=f"{n}.py") for n in range(50)], 10)
+    assert len(ledger.paths) == 10 and 'written "mine.py"' in render(ledger, 40)
 
 
 def test_a_path_that_is_listed_in_full_is_not_listed_again():

@@ -94,7 +94,7 @@ async def test_one_lanes_compaction_does_not_hold_up_another(provider, proxy):
 
     async def summarize(call):
         await may_answer.wait()
-        return [assistant_message("A summary.")]
+        return [assistant_message("PREVIOUSLY: Files were read. CURRENT TASK: Go on.")]
 
     provider.side_reply = summarize
     async with connect(proxy) as socket:

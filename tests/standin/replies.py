@@ -28,3 +28,9 @@ def compact_reply(call):
     # Ids are dropped because the caller may keep its own copies of these messages.
     asked = [{**item, "id": None} for item in call.input if item.get("role") == "user"]
     return [*asked, compaction(call.organisation)]
+
+
+def summary_saying(text):
+    """A reply that the proxy takes for a summary."""
+    sections = f"PREVIOUSLY\n- {text}\n\nPARKED TASKS\n- None.\n\nCURRENT TASK\n- Go on."
+    return [assistant_message(f"CONTEXT CHECKPOINT SUMMARY\n\n{sections}")]

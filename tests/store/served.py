@@ -30,7 +30,11 @@ class ServedContract:
             "x-compaction-conversation": texts["label"],
             "x-tenant": texts["tenant"],
         }
-        async with Provider(side_reply=lambda call: [assistant_message(texts["summary"] * 9)]) as provider:
+        async with Provider(
+            side_reply=lambda call: [
+                assistant_message(f"PREVIOUSLY: {texts['summary'] * 9}\nCURRENT TASK: Go on.")
+            ]
+        ) as provider:
             async with replica(provider, site, team=texts["team"], tenant_header="x-tenant") as proxy:
                 fields = {name: texts[name] for name in ("model", "instructions", "user")}
                 agent = Agent(proxy.url, texts["task"], chained=True, tokens=2000, headers=headers, **fields)

@@ -1,11 +1,11 @@
 """Putting a replacement history in order, and making sure that it fits."""
 
-from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
-from proxy.compaction.keep import shrink
-from proxy.compaction.keep.retention import WORK, Kept, Wishes, retain
+from proxy.compaction.keep import notices, shrink
+from proxy.compaction.keep.draft import Draft as Draft
+from proxy.compaction.keep.retention import WORK, Kept, Wishes, has_new_task, retain
 from proxy.compaction.keep.scene import Scene
 from proxy.compaction.when.limits import Budgets
 from proxy.history import cuts
@@ -18,48 +18,51 @@ _ALL = frozenset(Kind) - {Kind.TRIGGER}
 _ALL_BUT_CONTEXT = _ALL - {Kind.CONTEXT}
 
 
-@dataclass(slots=True)
-class Draft:
-    """A replacement history that no one has stored yet."""
-
-    strategy: str
-    items: list[Item]
-    fresh: list[Item] = field(default_factory=list)  # what still follows it unchanged
-    summary: str = ""
-    summary_tokens: int = 0
-
-    @property
-    def size(self) -> int:
-        return total(self.items) + total(self.fresh)
-
-
 def compose(strategy: str, scene: Scene, budgets: Budgets, handoff: list[Item], wishes: Wishes) -> Draft:
-    kept = retain(scene, wishes, budgets.target - total(handoff) - total(scene.fresh))
-    draft = fitted(Draft(strategy, _arrange(scene, kept, handoff, wishes), scene.fresh), budgets)
+    # A summary says for itself that something was left out, and so does a provider's item.
+    is_said = any(item.kind is Kind.SUMMARY for item in handoff) or (wishes.remote and not scene.can_recall)
+    notice = [] if is_said else [notices.left_out_notice(can_recall=scene.can_recall)]
+    kept = retain(scene, wishes, budgets, total(handoff + notice))
+    if wishes.remote:  # A provider may ignore what precedes its compaction item.
+        items = _arrange(scene, kept, handoff + notice, wishes)
+    else:
+        items = _arrange(scene, kept, handoff, wishes)
+        is_all_there = len(items) == len(scene.past) and all(item.is_whole for item in items)
+        if not is_all_there or total(items + scene.fresh) > budgets.lasting:
+            items = notice + items
+    draft = fitted(Draft(strategy, items, scene.fresh), budgets, scene)
     draft.summary_tokens = total(handoff)
     return draft
 
 
 def _arrange(scene: Scene, kept: Kept, handoff: list[Item], wishes: Wishes) -> list[Item]:
+    """Messages and events keep their order in time. Settings go where the model will heed them."""
     messages: list[Item] = []
-    context: list[Item] = []
+    settings: list[Item] = []
     state: list[Item] = []
     work: list[Item] = []
     unseen: list[Item] = []
+    last_input = max(
+        (i for i, item in kept.items.items() if item.kind is Kind.USER and i < scene.answered), default=0
+    )
+    recent = max(last_input, min(kept.tail, default=scene.answered))
     for index, item in kept.items.items():
         if index in kept.unseen_input:
             unseen.append(item)
-        elif item.kind is Kind.USER:
-            messages.append(item)
-        elif item.kind in WORK:
+        elif item.kind in WORK and index not in kept.offers:
             work.append(item)
+        elif index in kept.settings:
+            (state if wishes.remote and index in kept.state else settings).append(item)
+        elif item.kind is Kind.CONTEXT and index >= recent:
+            (unseen or work).append(item)
         else:
-            (state if wishes.remote and index in kept.state else context).append(item)
+            messages.append(item)
     # A provider may ignore what precedes its compaction item, so state is declared again after it.
     handoff = handoff + _merged_updates(state)
-    if scene.has_new_input:
-        return messages + handoff + work + context + unseen
-    return messages[:-1] + context + messages[-1:] + handoff + work
+    if has_new_task(scene):
+        return messages + handoff + work + settings + unseen
+    task = max((at for at, item in enumerate(messages) if item.kind is Kind.USER), default=len(messages))
+    return messages[:task] + settings + messages[task:] + handoff + work + unseen
 
 
 def _merged_updates(state: list[Item]) -> list[Item]:
@@ -82,30 +85,48 @@ def _merge(old: Any, new: Any) -> Any:
     }
 
 
-def fitted(draft: Draft, budgets: Budgets) -> Draft:
+def fitted(draft: Draft, budgets: Budgets, scene: Scene) -> Draft:
     """Past the ceiling, clip results, or more if need be; then give up what cannot be clipped."""
-    if draft.size <= budgets.ceiling:
+    items = _with_room_to_work(draft.items, budgets, scene) + draft.fresh
+    if total(items) > budgets.ceiling:
+        items = _under_the_ceiling(items, budgets, scene.can_recall)
+    elif total(items) == draft.size:
         return draft
-    items = draft.items + draft.fresh
+    smaller = Draft(draft.strategy, items, clipped_tokens=draft.size - total(items))
+    smaller.cut_before(draft.fresh)
+    return smaller
+
+
+def _with_room_to_work(items: list[Item], budgets: Budgets, scene: Scene) -> list[Item]:
+    """A task that nearly fills the window would cost a compaction every few steps, once it has been read."""
+    unseen = set(scene.past[min(scene.answered, scene.unseen_step) :])
+    lasting = [item for item in items if item not in unseen]
+    inputs = [item for item in lasting if item.kind is Kind.USER]
+    if total(lasting) <= budgets.lasting or total(inputs) <= budgets.room // 2:
+        return items
+    size = max(budgets.room // 3, budgets.lasting * 4 // 5 - total(lasting) + total(inputs))
+    clipped = shrink.squeezed(inputs, size, frozenset({Kind.USER}), can_recall=scene.can_recall)
+    changes = dict(zip(inputs, clipped, strict=True))
+    return [changes.get(item, item) for item in items]
+
+
+def _under_the_ceiling(items: list[Item], budgets: Budgets, can_recall: bool) -> list[Item]:
     # Well under the limit, or the very next request would need another compaction.
     goal = budgets.room * 3 // 4
     # Later context goes last, but it does go: a wrapper can hold the whole output of a command.
     for kinds in (_RESULTS, _ALL_BUT_CONTEXT, _ALL):
         if total([item for item in items if item.kind not in kinds]) < goal - budgets.room // 10:
             break
-    items = shrink.squeezed(items, goal, kinds)
+    squeezed = shrink.squeezed(items, goal, kinds, can_recall=can_recall)
+    # A clip through the offer of recall would leave half of it behind.
+    items = [
+        notices.with_offer_intact(old, new) if new is not old else old
+        for old, new in zip(items, squeezed, strict=True)
+    ]
     for lost in ({Kind.REASONING}, WORK, WORK | {Kind.COMPACTION}):
         if total(items) > budgets.ceiling:
             items = _without(items, frozenset(lost))
-
-    # The checkpoint must now cover every fresh item that changed, and no more.
-    same = 0
-    while same < min(len(draft.fresh), len(items)) and items[-1 - same] is draft.fresh[-1 - same]:
-        same += 1
-    while same < len(draft.fresh) and draft.fresh[-1 - same].kind is Kind.REASONING and same:
-        same -= 1
-    cut = len(items) - same
-    return Draft(draft.strategy, items[:cut], items[cut:])
+    return items
 
 
 def _without(items: list[Item], kinds: frozenset[Kind]) -> list[Item]:

@@ -1,91 +1,155 @@
 """The files that a conversation named, and its plan. Code keeps these better than a summary does."""
 
+import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
-from typing import Any
 
+from msgspec.structs import replace
+
+from proxy.compaction import prompts
+from proxy.compaction.keep import turns
+from proxy.compaction.keep.paths import NAMED, READ, WRITTEN, paths_in, uses_in
+from proxy.compaction.keep.paths import paths_named_by as paths_named_by
+from proxy.compaction.keep.quoting import quoted
 from proxy.compaction.ledger_record import Ledger
+from proxy.history.cuts import partners
 from proxy.history.item import Item
 from proxy.history.tokens import count_text
 from proxy.responses import wire
-from proxy.responses.items import Kind, text_of
+from proxy.responses.items import FROM_MODEL, RECALL_TOOL, Kind, text_of
 
-_HEADING = "FILES NAMED IN TOOL CALLS, NEWEST FIRST, THEN OTHERS THAT CAME UP"
 _PLAN_TOOLS = frozenset({"update_plan", "todowrite", "todo_write", "write_todos"})
-_ARGUMENT_FIELDS = ("arguments", "input", "action", "operation")
-_PATH_ARGUMENTS = frozenset({"path", "file", "file_path", "filePath", "filename"})
-_WORD = re.compile(r"[\w@~./+:-]+")
-_FILE_NAME = re.compile(r"\.?[\w@+-][\w@.+-]*\.([a-zA-Z][a-zA-Z0-9]{0,7})")
-_ANY_ENDING = re.compile(r"\.[a-zA-Z][a-zA-Z0-9]{0,7}$")
-# With no slash, `os.path` looks like a file too; only a familiar ending tells them apart.
-_ENDINGS = re.compile(
-    r"py|pyi|js|jsx|mjs|ts|tsx|go|mod|sum|rs|c|h|cc|cpp|hpp|java|kt|rb|php|cs|swift|sh|sql|md|rst|txt"
-    r"|json|jsonl|toml|yaml|yml|ini|cfg|lock|html|css|xml|csv|proto|tf|vue|svelte|scss|dart|lua|scala|ipynb"
-)
-_WHOLE_NAMES = frozenset({"Makefile", "Dockerfile", "Gemfile", ".gitignore", ".env"})
-# In a script, the patch is a string literal and its line ends are escaped.
-_PATCH_FILE = re.compile(
-    r"^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)$"
-    r"|\\n\*\*\* (?:(?:Add|Update|Delete) File|Move to): ([^\\\n]+)",
-    re.MULTILINE,
-)
+_STATUS = re.compile(r'"status"\s*:\s*"([^"]*)"')
+_FINISHED = frozenset({"completed", "complete", "done", "cancelled", "canceled", "skipped"})
 _DIFF_SIDE = re.compile(r"^[ab]/")
-_MAX_PATH_CHARACTERS = 200
 _MAX_PLAN_CHARACTERS = 4000
+_PLAN_LIFE = 3  # A new request ends a plan; so do this many inputs that may only be "go on".
 _MAX_SEARCHED_CHARACTERS = 1_000_000  # for mentions, newest first
 
 
-def paths_named_by(call: Item) -> list[str]:
-    value = call.value()
-    strings = chain.from_iterable(_strings(_arguments(value.get(name))) for name in _ARGUMENT_FIELDS)
-    return list(dict.fromkeys(path for name, text in strings for path in _paths_in_argument(name, text)))
-
-
 def updated(ledger: Ledger, items: list[Item], max_paths: int) -> Ledger:
+    """Nothing in it comes from a tool's result, which anyone may have written."""
+    items = [item for item in items if item.name != RECALL_TOOL]
+    return _with_task(_with_paths(ledger, items, max_paths), items)
+
+
+def _with_paths(ledger: Ledger, items: list[Item], most: int) -> Ledger:
+    results = {call: items[later] for call, later in partners(items) if items[later].key == items[call].key}
     paths: dict[str, None] = {}
-    plan = ""
-    for item in reversed(items):
-        if item.kind is not Kind.CALL:
-            continue
-        if not plan and item.name.lower() in _PLAN_TOOLS:
-            plan = wire.as_text(item.value().get("arguments"))[:_MAX_PLAN_CHARACTERS]
-        if len(paths) < max_paths:
-            paths.update(dict.fromkeys(paths_named_by(item)))
-    if (room := max_paths - len(paths)) > 0:
-        # The next file that an agent opens is often one that a listing, a search or a review showed it.
+    uses, handles = dict(ledger.uses), dict(ledger.handles)
+    for index, item in enumerate(items):
+        for path, use in reversed(uses_in(item).items()) if most and item.kind is Kind.CALL else ():
+            paths.pop(path, None)
+            paths[path] = None
+            if use != NAMED:
+                uses[path] = WRITTEN if uses.get(path) == WRITTEN else use
+                # The text of a write is in the call, and that of a read in the result.
+                handles[path] = (results.get(index, item) if use == READ else item).handle
+            elif path not in uses:
+                handles[path] = item.handle
+    paths = dict.fromkeys(reversed(paths))
+    # No number of reads makes the agent forget what it has changed.
+    written = [path for path in paths | dict.fromkeys(ledger.paths) if uses.get(path) == WRITTEN][: most // 2]
+    if (room := most - len(paths)) > 0:
+        # The next file that an agent opens is often one that the user or a review named.
         # Such mentions share the room with the last ledger, so that neither crowds the other out.
         earlier = [path for path in ledger.paths if path not in paths]
-        paths.update(dict.fromkeys(chain(earlier[: (room + 1) // 2], _mentioned(items), earlier)))
-    return Ledger(_distinct(paths, max_paths), plan or ledger.plan)
+        mentioned = _mentioned(items)
+        paths.update(dict.fromkeys(chain(earlier[: (room + 1) // 2], mentioned, earlier)))
+        handles = mentioned | handles
+    kept = _distinct(paths, most)
+    if missing := [path for path in written if path not in kept and _full_form(path, kept) == path]:
+        spare = [path for path in kept if path not in written][-len(missing) :]
+        kept = (*(path for path in kept if path not in spare), *missing)[:most]
+    for path in (path for path in written if path not in kept):
+        uses[_full_form(path, kept)] = WRITTEN
+    return replace(
+        ledger,
+        paths=kept,
+        uses={path: uses[path] for path in kept if path in uses},
+        handles={path: handles[path] for path in kept if handles.get(path)},
+        is_vetted=True,
+    )
 
 
-def render(ledger: Ledger, budget: int) -> str:
-    plan = f"LATEST PLAN\n{ledger.plan}" if ledger.plan else ""
+def _with_task(ledger: Ledger, items: list[Item]) -> Ledger:
+    """A plan lasts as long as its task."""
+    plan, age, task = ledger.plan, ledger.plan_age, ledger.task
+    said: Item | None = None
+    for item in items:
+        if item.kind is Kind.USER and not turns.is_reminder(item):
+            has_ended = turns.is_answer(said) if said else not task
+            age += _PLAN_LIFE if has_ended and not turns.may_go_on(said, item) else 1
+            task, said = item.handle if has_ended or not task else task, item
+        elif item.kind in FROM_MODEL:
+            said = item
+            if item.kind is Kind.CALL and item.name.lower() in _PLAN_TOOLS:
+                plan, age = wire.as_text(item.value().get("arguments")), 0
+    statuses = set(_STATUS.findall(plan.lower()))
+    if age >= _PLAN_LIFE or (statuses and statuses <= _FINISHED):
+        plan = ""
+    task = 0 if said and turns.is_answer(said) else task
+    return replace(ledger, plan=plan[:_MAX_PLAN_CHARACTERS], plan_age=age if plan else 0, task=task)
+
+
+def render(ledger: Ledger, budget: int, *, can_recall: bool = False) -> str:
+    plan = f"{prompts.PLAN_HEADING}\n{_quoted_plan(ledger.plan)}" if ledger.plan else ""
     if count_text(plan) > budget // 2:
         plan = ""
-    budget -= count_text(plan) + count_text(_HEADING) + 1
-    lines = []
-    for path in ledger.paths:
-        if (budget := budget - count_text(path) - 1) < 0:
-            break
-        lines.append(path)
-    return "\n".join(filter(None, [_HEADING if lines else "", *lines, plan]))
+    files = _files(ledger, budget - count_text(plan), can_recall)
+    return "\n".join(filter(None, [files, plan]))
 
 
-def _mentioned(items: list[Item]) -> list[str]:
-    """Paths in results and messages: those that most items name first, and of equals the newest."""
+def index(ledger: Ledger, budget: int) -> str:
+    """The handles that a summary's writer may cite."""
+    used = tuple(path for path in ledger.paths if path in ledger.uses and path in ledger.handles)
+    return _files(replace(ledger, paths=used), budget, True)
+
+
+def _files(ledger: Ledger, budget: int, can_recall: bool) -> str:
+    budget -= count_text(prompts.FILES_HEADING) + 1
+    written = [path for path in ledger.paths if ledger.uses.get(path) == WRITTEN]
+    lines: dict[str, str] = {}
+    # Written files have the first half of the room to themselves.
+    for paths, floor in ((written, budget // 2), (ledger.paths, 0)):
+        for path in (path for path in paths if path not in lines):
+            handle = ledger.handles.get(path) if can_recall else None
+            line = f"{ledger.uses.get(path, NAMED)} {quoted(path)}" + (f" (#{handle})" if handle else "")
+            if (left := budget - count_text(line + "\n")) < floor:
+                break
+            lines[path], budget = line, left
+    in_order = [lines[path] for path in ledger.paths if path in lines]
+    return "\n".join([prompts.FILES_HEADING, *in_order]) if lines else ""
+
+
+def _quoted_plan(plan: str) -> str:
+    with suppress(ValueError, RecursionError):
+        return quoted(json.loads(plan))
+    return quoted(plan)
+
+
+def _mentioned(items: list[Item]) -> dict[str, int]:
+    """Paths in messages, with their handles: those that most name first, and of equals the newest."""
     mentions: Counter[str] = Counter()
+    handles: dict[str, int] = {}
     left = _MAX_SEARCHED_CHARACTERS
     for item in reversed(items):
-        if left and item.kind in (Kind.RESULT, Kind.MODEL, Kind.USER):
-            # Many results are JSON, in which a path may follow an escaped line end.
+        if left and item.type == "message" and item.kind in (Kind.MODEL, Kind.USER):
             text = text_of(item.value())[:left]
             left -= len(text)
-            found = _paths_in(text.replace("\\n", "\n"), any_ending=False)
-            mentions.update(dict.fromkeys((_DIFF_SIDE.sub("", path) for path in found), 1))
-    return [path for path, _ in mentions.most_common()]
+            for path in dict.fromkeys(_DIFF_SIDE.sub("", path) for path in paths_in(text, any_ending=False)):
+                mentions[path] += 1
+                handles.setdefault(path, item.handle)
+    return {path: handles[path] for path, _ in mentions.most_common()}
+
+
+def _full_form(path: str, among: tuple[str, ...]) -> str:
+    """The absolute path for which `_distinct` left this one out."""
+    return next(
+        (full for full in among if "/" in path and full[0] == "/" and full.endswith(f"/{path}")), path
+    )
 
 
 def _distinct(paths: dict[str, None], most: int) -> tuple[str, ...]:
@@ -101,49 +165,3 @@ def _distinct(paths: dict[str, None], most: int) -> tuple[str, ...]:
         if path.startswith("/"):
             ends.update(path[at + 1 :] for at, character in enumerate(path) if character == "/")
     return tuple(kept)
-
-
-def _arguments(value: Any) -> Any:
-    return (wire.load_object(value.encode()) or value) if isinstance(value, str) else value
-
-
-def _strings(value: Any) -> Iterator[tuple[str, str]]:
-    """Each with the name of its argument. Not recursive: a model can nest arguments to any depth."""
-    pending = [("", value)]
-    while pending:
-        name, value = pending.pop()
-        if isinstance(value, str):
-            yield name, value
-        elif isinstance(value, dict):
-            pending += reversed(value.items())
-        elif isinstance(value, list):
-            pending += ((name, inner) for inner in reversed(value))
-
-
-def _paths_in_argument(name: str, text: str) -> Iterator[str]:
-    # A patch's body is file content, and what it mentions is not what the agent touched.
-    if patched := [(plain or escaped).strip() for plain, escaped in _PATCH_FILE.findall(text)]:
-        yield from filter(_fits_a_line, patched)
-    elif name in _PATH_ARGUMENTS and _fits_a_line(text) and _ANY_ENDING.search(text):
-        yield text.removeprefix("./")  # Whole, with any spaces and backslashes.
-    else:
-        yield from _paths_in(text, any_ending=True)
-
-
-def _fits_a_line(path: str) -> bool:
-    return 0 < len(path) <= _MAX_PATH_CHARACTERS and path.isprintable()
-
-
-def _paths_in(text: str, *, any_ending: bool) -> Iterator[str]:
-    for match in _WORD.finditer(text):
-        word = match[0]
-        if ("." not in word and "file" not in word) or "://" in word or len(word) > _MAX_PATH_CHARACTERS:
-            continue
-        for piece in word.split(":"):
-            path = piece.rstrip(".").removeprefix("./")
-            last = path.rpartition("/")[2]
-            name = _FILE_NAME.fullmatch(last)
-            if last in _WHOLE_NAMES or (
-                name and ((any_ending and "/" in path) or _ENDINGS.fullmatch(name[1]))
-            ):
-                yield path

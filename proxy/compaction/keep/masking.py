@@ -3,26 +3,33 @@
 from dataclasses import replace
 
 from proxy.compaction import prompts
-from proxy.compaction.keep import ledger, shrink
+from proxy.compaction.keep import ledger, notices, shrink
+from proxy.compaction.keep.instructions import instructions_in
 from proxy.compaction.keep.layout import Draft, fitted
-from proxy.compaction.keep.retention import WORK, Wishes, retain
+from proxy.compaction.keep.retention import WORK, Wishes, live_tasks, retain
 from proxy.compaction.keep.scene import Scene
 from proxy.compaction.policy import Policy
 from proxy.compaction.when.limits import Budgets
 from proxy.history.item import Item, total
 from proxy.responses.items import HANDOFFS, STATE_TYPES, Kind, message
 
+_LEAST_USEFUL_CLIP = 200
+
 
 def mask(scene: Scene, budgets: Budgets, policy: Policy, *, must_shrink: bool) -> Draft:
     """Mask old results. If that is not enough and `must_shrink`, drop the oldest steps, then clip."""
-    past = masked_past(scene, min(policy.tail_tokens, budgets.target // 2), policy.tail_items)
+    recent = min(policy.tail_tokens, budgets.target // 2)
+    past = masked_past(scene, recent, policy.tail_items, spared=budgets.instructions)
     draft = Draft("mask", past, scene.fresh)
+    if past != scene.past:
+        draft.items = notices.with_offer(list(map(notices.carried_over, past)), can_recall=scene.can_recall)
     if not must_shrink or draft.size <= budgets.room - budgets.least_gain:
         return draft
     return _drop_oldest(replace(scene, past=past), budgets, policy)
 
 
-def masked_past(scene: Scene, recent_tokens: int, recent_items: int) -> list[Item]:
+def masked_past(scene: Scene, recent_tokens: int, recent_items: int, spared: int = 0) -> list[Item]:
+    """`spared` is the room for instructions that came in results."""
     past = scene.past
     recent = scene.unseen_step
     recent_tokens -= total(past[recent:])
@@ -31,28 +38,39 @@ def masked_past(scene: Scene, recent_tokens: int, recent_items: int) -> list[Ite
         and (recent_tokens := recent_tokens - past[recent - 1].tokens) >= 0
     ):
         recent -= 1
-    inputs = [item for item in past if item.kind is Kind.USER]
-    live_task = None if scene.has_new_input or not inputs else inputs[-1]
-    return [item if item is live_task else _masked(item) for item in past[:recent]] + past[recent:]
+    staying = {index: past[index] for index in live_tasks(scene)}
+    for index in reversed(instructions_in(past)):
+        instruction = shrink.only_instruction(past[index], can_recall=scene.can_recall)
+        if instruction.tokens > spared >= _LEAST_USEFUL_CLIP:
+            instruction = shrink.clipped(instruction, spared // 2, can_recall=scene.can_recall)
+        if instruction.tokens <= spared:
+            staying[index], spared = instruction, spared - instruction.tokens
+    older = [staying.get(i) or _masked(item, scene.can_recall) for i, item in enumerate(past[:recent])]
+    return older + past[recent:]
 
 
-def _masked(item: Item) -> Item:
-    if item.kind is Kind.RESULT and item.type not in STATE_TYPES:
-        return shrink.masked(item, text=True)
-    return shrink.masked(item, text=False) if item.images and item.kind is not Kind.CONTEXT else item
+def _masked(item: Item, can_recall: bool) -> Item:
+    is_result = item.kind is Kind.RESULT and item.type not in STATE_TYPES
+    if is_result or (item.images and item.kind is not Kind.CONTEXT):
+        return shrink.masked(item, text=is_result, can_recall=can_recall)
+    return item
 
 
 def _drop_oldest(scene: Scene, budgets: Budgets, policy: Policy) -> Draft:
-    past = scene.past
-    text = "\n".join(filter(None, (prompts.DROPPED_NOTE, ledger.render(scene.ledger, budgets.ledger))))
-    note = Item.of(message("user", prompts.notice(text)))
+    past, can_recall = scene.past, scene.can_recall
     # The last handoff is all that remains of earlier windows.
-    handoff = {i: item for i, item in enumerate(past) if item.kind in HANDOFFS}
-    handoff = dict(list(handoff.items())[-1:])
+    last = [i for i, item in enumerate(past) if item.kind in HANDOFFS][-1:]
+    handoff = {i: notices.carried_over(past[i]) for i in last}
+    is_offered = any(map(notices.offers_recall, handoff.values()))
+    offer = prompts.RECALL_OFFER if can_recall and not is_offered else ""
+    files = ledger.render(scene.ledger, budgets.ledger, can_recall=can_recall)
+    note = Item.of(message("user", prompts.notice(prompts.DROPPED_NOTE, offer, files)))
     wishes = Wishes(policy.user_message_tokens, budgets.target, len(past), tail_spans_turns=True)
-    kept = retain(scene, wishes, budgets.target - total([note, *handoff.values(), *scene.fresh]))
+    kept = retain(scene, wishes, budgets, total([note, *handoff.values()]))
     chosen = dict(sorted((kept.items | handoff).items()))
     items = list(chosen.values())
     if len(items) < len(past):
-        items.insert(next((at for at, item in enumerate(items) if item.kind in WORK), len(items)), note)
-    return fitted(Draft("mask", items, scene.fresh), budgets)
+        steps = (at for at, i in enumerate(chosen) if past[i].kind in WORK and i not in kept.offers)
+        items.insert(next(steps, len(items)), note)
+    draft = Draft("mask", notices.with_offer(items, can_recall=can_recall), scene.fresh)
+    return fitted(draft, budgets, scene)

@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 from proxy.compaction.keep.layout import Draft, compose
+from proxy.compaction.keep.oversized import oversized_input
 from proxy.compaction.strategies import summary
 from proxy.compaction.strategies.side_calls import Compaction
 from proxy.compaction.strategies.table import strategy_of
 from proxy.compaction.when.triggers import MODEL_REQUESTED, USER_REQUESTED
-from proxy.history.item import total
-from proxy.responses.items import FROM_MODEL, Kind
 
 
 def is_pointless(compaction: Compaction, draft: Draft) -> bool:
@@ -17,7 +16,9 @@ def is_pointless(compaction: Compaction, draft: Draft) -> bool:
         return True
     if not compaction.cause.is_about_size:
         return _changes_nothing(compaction, draft)
-    return compaction.scene.size - draft.size < (1 if compaction.is_urgent else compaction.budgets.least_gain)
+    # Past the hard cap less will do, but not so little that every step would cost the cache.
+    least = compaction.budgets.least_gain // (2 if compaction.is_urgent else 1)
+    return compaction.scene.size - draft.size < (1 if compaction.must_shrink else least)
 
 
 def _changes_nothing(compaction: Compaction, draft: Draft) -> bool:
@@ -27,12 +28,9 @@ def _changes_nothing(compaction: Compaction, draft: Draft) -> bool:
 
 
 def needs_model(compaction: Compaction) -> bool:
-    """Not if all that the model has done is the step that stays anyway."""
-    scene = compaction.scene
-    done = scene.past[: scene.unseen_step] if compaction.cause.is_about_size else scene.past
-    has_work = any(item.kind in FROM_MODEL | {Kind.COMPACTION} for item in done)
-    is_bulky = total(done) > compaction.budgets.summary or not compaction.cause.is_about_size
-    return strategy_of(compaction.turn.policy).calls_model and has_work and is_bulky
+    if not strategy_of(compaction.turn.policy).calls_model:
+        return False
+    return summary.has_history(compaction) or bool(oversized_input(compaction.scene, compaction.budgets))
 
 
 def is_worthwhile(compaction: Compaction) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 
 from proxy.compaction.keep.layout import Draft
 from proxy.compaction.keep.masking import mask
+from proxy.compaction.strategies.clipping import announced
 from proxy.compaction.strategies.interface import Strategy
 from proxy.compaction.strategies.side_calls import Compaction
 
@@ -11,7 +12,7 @@ from proxy.compaction.strategies.side_calls import Compaction
 async def _draft(compaction: Compaction) -> Draft:
     scene, policy = compaction.scene, compaction.turn.policy
     return await asyncio.to_thread(
-        lambda: mask(scene, compaction.budgets, policy, must_shrink=compaction.is_urgent)
+        lambda: announced(mask(scene, compaction.budgets, policy, must_shrink=compaction.is_urgent))
     )
 
 

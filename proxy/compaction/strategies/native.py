@@ -2,7 +2,9 @@
 
 from proxy.compaction.keep import shrink
 from proxy.compaction.keep.layout import Draft, compose
+from proxy.compaction.keep.oversized import oversized_input
 from proxy.compaction.keep.retention import Wishes
+from proxy.compaction.strategies.clipping import announced
 from proxy.compaction.strategies.side_calls import Compaction, Failed, Unsupported
 from proxy.history.item import Item, total
 from proxy.responses.items import Kind
@@ -17,6 +19,8 @@ class TooLong(Failed):
 def compacted_input(compaction: Compaction) -> list[Item]:
     """Up to the step that the model has yet to see. Trailing results shrink to make it fit."""
     scene = compaction.scene
+    if oversized_input(scene, compaction.budgets):
+        raise TooLong("a new message is too long to stay whole")
     past = scene.past[: scene.unseen_step]
     room = compaction.capacity * 98 // 100 - scene.fixed
     older, trailing = past[:-_TRAILING_ITEMS], past[-_TRAILING_ITEMS:]
@@ -39,4 +43,4 @@ def draft_around(strategy: str, compaction: Compaction, handoff: list[Item], wis
     draft = compose(strategy, compaction.scene, compaction.budgets, handoff, wishes)
     if handoff[-1] not in draft.items:
         raise Failed("the provider's compaction item was too large")
-    return draft
+    return announced(draft)

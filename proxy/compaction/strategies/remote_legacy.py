@@ -46,12 +46,24 @@ def _filtered(wrappers: tuple[str, ...], reply: Reply) -> list[Item]:
 
 def _with_returned(compaction: Compaction, returned: list[Item]) -> Draft:
     handoff = [item for item in returned if item.kind is Kind.COMPACTION]
-    draft = draft_around("remote-legacy", compaction, handoff, Wishes(remote=True))
-    # The draft already has the live task, in its place and from the client's own bytes.
-    ours = {text_of(item.value()) for item in draft.items if item.kind is Kind.USER}
-    others = [item for item in returned if item not in handoff and text_of(item.value()) not in ours]
-    budget = min(compaction.turn.policy.remote_message_tokens, compaction.budgets.target - draft.size)
-    return replace(draft, items=[*bounded_messages(dict(enumerate(others)), budget).values(), *draft.items])
+    messages = {text_of(item.value()): item for item in returned if item not in handoff}
+    allowance = compaction.turn.policy.remote_message_tokens
+    # Of the messages that the provider chose, those that are the client's stay in the client's own bytes.
+    wishes = Wishes(allowance, remote=True, only=frozenset(messages))
+    draft = draft_around("remote-legacy", compaction, handoff, wishes)
+    known = [item for item in compaction.scene.past if item.kind is Kind.USER] + draft.items
+    ours = {text_of(item.value()) for item in known}
+    others = {at: item for at, (text, item) in enumerate(messages.items()) if text not in ours}
+    others = bounded_messages(others, min(allowance, compaction.budgets.target - draft.size))
+    before = {text_of(item.value()): item for item in draft.items[: draft.items.index(handoff[-1])]}
+    items, place = list(draft.items), 0
+    for at, text in enumerate(messages):
+        if at in others:
+            items.insert(place, others[at])
+            place += 1
+        elif text in before:
+            place = items.index(before[text]) + 1
+    return replace(draft, items=items)
 
 
 REMOTE_LEGACY = Strategy("remote-legacy", _draft, feature="compact")

@@ -5,6 +5,7 @@ import asyncio
 from proxy.compaction.keep.layout import Draft, compose
 from proxy.compaction.keep.retention import Wishes
 from proxy.compaction.ports import Turn
+from proxy.compaction.strategies.clipping import announced
 from proxy.compaction.strategies.interface import Strategy
 from proxy.compaction.strategies.side_calls import Compaction
 from proxy.compaction.when.plan import Plan
@@ -13,7 +14,7 @@ from proxy.compaction.when.triggers import CONTEXT_LIMIT, Cause
 
 async def _draft(compaction: Compaction) -> Draft:
     return await asyncio.to_thread(
-        lambda: compose("reset", compaction.scene, compaction.budgets, [], Wishes())
+        lambda: announced(compose("reset", compaction.scene, compaction.budgets, [], Wishes()))
     )
 
 

@@ -2,26 +2,27 @@
 
 import asyncio
 from bisect import bisect_right
+from dataclasses import replace
 from itertools import accumulate
 
 from proxy.compaction import prompts
-from proxy.compaction.keep import ledger, shrink
+from proxy.compaction.keep import ledger, notices, oversized, shrink
 from proxy.compaction.keep.layout import Draft, compose
-from proxy.compaction.keep.masking import masked_past
+from proxy.compaction.keep.masking import mask, masked_past
 from proxy.compaction.keep.retention import Wishes
+from proxy.compaction.strategies.clipping import announced
 from proxy.compaction.strategies.interface import Strategy
-from proxy.compaction.strategies.side_calls import Compaction, Failed, Fields, Unsupported
+from proxy.compaction.strategies.side_calls import Compaction, Failed
+from proxy.compaction.strategies.summarizer import Request, ask_in_turn
 from proxy.history import cuts
 from proxy.history.item import Item, total
 from proxy.history.tokens import count_text
-from proxy.responses import wire
-from proxy.responses.items import Kind, message, text_of
-from proxy.responses.reply import Reply
+from proxy.responses.items import FROM_MODEL, Kind, message, text_of
 
 _MAX_PASSES = 32
-_CLIENT_TOOLS = frozenset({"function", "custom", "namespace"})
 _CLIPPABLE = frozenset(Kind) - {Kind.REASONING}
-_HANDOFF_WRAPPING_TOKENS = 80
+_HANDOFF_WRAPPING_TOKENS = 110
+_MAX_INDEX_TOKENS = 600
 
 
 def wishes_of(compaction: Compaction) -> Wishes:
@@ -33,49 +34,120 @@ def wishes_of(compaction: Compaction) -> Wishes:
     return Wishes(policy.user_message_tokens, max(0, policy.tail_tokens - to_come), policy.tail_items)
 
 
+def has_history(compaction: Compaction) -> bool:
+    """Not if all that the model has done is the step that stays anyway."""
+    scene, is_about_size = compaction.scene, compaction.cause.is_about_size
+    done = scene.past[: scene.unseen_step] if is_about_size else scene.past
+    has_work = any(item.kind in FROM_MODEL | {Kind.COMPACTION} for item in done)
+    if not is_about_size:
+        return has_work
+    # A task that may have to be clipped is worth a summary from the first step on.
+    is_cramped = total(done) > compaction.budgets.lasting and scene.answered > 0
+    return (has_work and total(done) > compaction.budgets.summary) or is_cramped
+
+
 async def summarize(compaction: Compaction) -> Draft:
-    policy, budgets = compaction.turn.policy, compaction.budgets
     # A summary is read back by the next pass, so it must suit the summarizer's window too.
-    allowed = min(budgets.summary, compaction.capacity // 4)
-    prompt = Item.of(message("user", prompts.summary_request(policy.compact_prompt, allowed)))
-    summary = ""
-    for chunk in await asyncio.to_thread(_chunks, compaction, prompt, allowed):
-        so_far = [Item.of(message(policy.summary_role, prompts.handoff(summary, "")))] if summary else []
-        summary = await _ask(compaction, [*compaction.scene.leading, *so_far, *chunk, prompt], allowed)
-    return await asyncio.to_thread(_draft, compaction, summary)
+    allowed = min(compaction.budgets.summary, compaction.capacity // 4)
+    summary, handoff = "", []
+    if has_history(compaction) or not oversized.oversized_input(compaction.scene, compaction.budgets):
+        request = await asyncio.to_thread(_request, compaction, allowed)
+        summary = await ask_in_turn(
+            compaction, request, await asyncio.to_thread(_chunks, compaction, request)
+        )
+        handoff = [await asyncio.to_thread(_handoff, compaction, summary)]
+    large = oversized.oversized_input(compaction.scene, compaction.budgets, total(handoff))
+    folded = {item: await _folded(compaction, item, allowed // len(large), len(large)) for item in large}
+    return await asyncio.to_thread(_draft, compaction, summary, handoff, folded)
 
 
-def _draft(compaction: Compaction, summary: str) -> Draft:
-    text = prompts.handoff(summary, ledger.render(compaction.scene.ledger, compaction.budgets.ledger))
-    handoff = Item.of(message(compaction.turn.policy.summary_role, text))
-    draft = compose("summary", compaction.scene, compaction.budgets, [handoff], wishes_of(compaction))
+def _request(compaction: Compaction, allowed: int) -> Request:
+    scene, override = compaction.scene, compaction.turn.policy.compact_prompt
+    budget = min(_MAX_INDEX_TOKENS, compaction.capacity // 50) if scene.can_recall else 0
+    index = ledger.index(scene.ledger, budget)
+    return Request.of(
+        prompts.summary_request(override, allowed, can_recall=scene.can_recall, index=index), allowed
+    )
+
+
+def _handoff(compaction: Compaction, summary: str) -> Item:
+    can_recall = compaction.scene.can_recall
+    files = ledger.render(compaction.scene.ledger, compaction.budgets.ledger, can_recall=can_recall)
+    text = prompts.handoff(summary, files, can_recall=can_recall)
+    return Item.of(message(compaction.turn.policy.summary_role, text))
+
+
+async def _folded(compaction: Compaction, item: Item, allowed: int, among: int) -> Item:
+    """A new message that cannot fit, with a summary in place of its middle."""
+    prompt = prompts.digest_request(compaction.turn.policy.compact_prompt, allowed)
+    request = Request.of(prompt, allowed, any_labels=True)
+    texts = await asyncio.to_thread(
+        oversized.pieces, text_of(item.value()), _room_in_a_fold(compaction, request)
+    )
+    read = texts if len(texts) <= _MAX_PASSES else texts[:1] + texts[1 - _MAX_PASSES :]
+    parts = await asyncio.to_thread(oversized.as_messages, read)
+    digest = await ask_in_turn(compaction, request, [[part] for part in parts])
+    unread, verbatim = sum(map(len, texts)) - sum(map(len, read)), compaction.budgets.room // 3 // among
+    return await asyncio.to_thread(
+        oversized.folded, item, digest, unread, verbatim, can_recall=compaction.scene.can_recall
+    )
+
+
+def _draft(compaction: Compaction, summary: str, handoff: list[Item], folded: dict[Item, Item]) -> Draft:
+    scene, budgets = compaction.scene, compaction.budgets
+    if folded:
+        past, fresh = ([folded.get(item, item) for item in items] for items in (scene.past, scene.fresh))
+        scene = replace(scene, past=past, fresh=fresh)
+    if handoff:
+        draft = compose("summary", scene, budgets, handoff, wishes_of(compaction))
+    else:  # What little came before the message stays as it is, if it fits.
+        draft = replace(mask(scene, budgets, compaction.turn.policy, must_shrink=True), strategy="summary")
+        draft.items = notices.with_offer(draft.items, can_recall=scene.can_recall)
+    if folded:
+        draft.cut_before(compaction.scene.fresh)
     draft.summary, draft.summary_tokens = summary, count_text(summary)
-    return draft
+    return announced(draft)
 
 
-def _chunks(compaction: Compaction, prompt: Item, allowed: int) -> list[list[Item]]:
+def _room(compaction: Compaction, request: Request) -> int:
+    answer = min(request.allowed, max(256, compaction.capacity // 25))
+    return compaction.capacity - compaction.scene.fixed - request.prompt.tokens - answer
+
+
+def _room_in_a_fold(compaction: Compaction, request: Request) -> int:
+    """Each pass also reads the summary so far."""
+    room = _room(compaction, request) - request.allowed - _HANDOFF_WRAPPING_TOKENS
+    if room < max(request.allowed, 100):
+        raise Failed("the context leaves a summarizer no room")
+    return room
+
+
+def _chunks(compaction: Compaction, request: Request) -> list[list[Item]]:
     """The past in pieces that the summarizer can take, oldest first. Usually there is one."""
     scene = compaction.scene
     answered = scene.answered
-    room = (
-        compaction.capacity - scene.fixed - prompt.tokens - min(allowed, max(256, compaction.capacity // 25))
-    )
+    room = _room(compaction, request)
     # Results that the model has yet to see stay after the summary, so it can do without them.
     for end in (len(scene.past), scene.unseen_step):
         past = [item for i, item in enumerate(scene.past[:end]) if i < answered or item.kind is not Kind.USER]
         if total(past) <= room:
             return [past]
 
-    room -= allowed + _HANDOFF_WRAPPING_TOKENS
-    if room < allowed:
-        raise Failed("the context leaves a summarizer no room")
+    room = _room_in_a_fold(compaction, request)
     if total(past) > room * _MAX_PASSES:
         past = masked_past(scene, room, len(past))[: scene.unseen_step]
+    past = [part for item in past for part in _in_parts(item, room)]
     spans = _spans(past, room)
     if len(spans) > _MAX_PASSES:
         spans = spans[:1] + spans[1 - _MAX_PASSES :]
     select = cuts.Selector(past).select
     return [shrink.squeezed(list(select(span).values()), room, _CLIPPABLE) for span in spans]
+
+
+def _in_parts(item: Item, room: int) -> list[Item]:
+    if item.tokens - item.hidden_tokens <= room or not oversized.is_divisible(item):
+        return [item]
+    return oversized.as_messages(oversized.pieces(text_of(item.value()), room))
 
 
 def _spans(items: list[Item], room: int) -> list[range]:
@@ -88,51 +160,6 @@ def _spans(items: list[Item], room: int) -> list[range]:
         spans.append(range(start, end))
         start = end
     return spans
-
-
-async def _ask(compaction: Compaction, items: list[Item], allowed: int) -> str:
-    body, retries = compaction.turn.history.body, compaction.turn.policy.retries
-    fields: Fields = compaction.streaming_fields()
-    if compaction.model == compaction.turn.policy.summary_model != compaction.turn.model:
-        fields |= {"reasoning": None, "text": None, "include": None}  # Another model may not take them.
-    window = (await compaction.windows.of(compaction.turn, compaction.model)).tokens
-
-    def read(reply: Reply) -> str:
-        return _validated(reply, allowed, window)
-
-    tools = wire.as_list(body.get("tools"))
-    if not tools and not any(item.type in ("additional_tools", "tool_search_output") for item in items):
-        return await compaction.ask("/responses", fields, items, read, retries)
-    try:
-        return await compaction.ask("/responses", fields | {"tool_choice": b'"none"'}, items, read, retries)
-    except Unsupported as refusal:
-        if not refusal.error or "tool_choice" not in refusal.error.message:
-            raise
-    # The provider cannot be told not to act, so take away the tools that it would run itself.
-    if tools:
-        fields["tools"] = wire.dumps([t for t in tools if wire.as_object(t).get("type") in _CLIENT_TOOLS])
-    return await compaction.ask("/responses", fields, items, read, retries)
-
-
-def _validated(reply: Reply, allowed: int, window: int) -> str:
-    messages = [item for item in reply.output if item.get("type") == "message"]
-    parts = [wire.as_object(part) for item in messages for part in wire.as_list(item.get("content"))]
-    finals = [item for item in messages if item.get("phase") != "commentary"] or messages
-    text = "\n".join(map(text_of, finals)).strip()
-    called = any(wire.as_text(item.get("type")).endswith("_call") for item in reply.output)
-    if any(part.get("type") == "refusal" for part in parts):
-        raise Failed("the summarizer refused")
-    if called and prompts.HEADING not in text:
-        raise Failed("the summarizer called a tool instead", passing=True)
-    if not text:
-        raise Failed("the summary was empty", passing=True)
-    # llama.cpp reports an answer that ran into the window's end as completed.
-    ran_out = reply.usage is not None and 0 <= window - reply.usage.input - reply.usage.output <= 1
-    if ran_out or any(item.get("status") == "incomplete" for item in messages):
-        raise Failed("the summary was cut off", passing=True)
-    if count_text(text) > allowed:
-        raise Failed("the summary was too long", passing=True)
-    return text
 
 
 SUMMARY = Strategy("summary", summarize)

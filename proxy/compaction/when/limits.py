@@ -38,6 +38,7 @@ class Budgets:
     room: int
     target: int  # what a replacement and the new input should stay within
     ceiling: int  # beyond this, even what must be kept is clipped
+    lasting: int  # a replacement beyond this leaves too little room to work in
     summary: int
     ledger: int
 
@@ -45,6 +46,11 @@ class Budgets:
     def least_gain(self) -> int:
         """Freeing less is not worth a lost prompt cache."""
         return self.room * 3 // 10
+
+    @property
+    def instructions(self) -> int:
+        """For skills and rules that came after the conversation began."""
+        return self.room * 2 // 5
 
     @classmethod
     def of(cls, policy: Policy, limits: Limits, fixed: int, size: int, scale: float) -> "Budgets":
@@ -58,6 +64,7 @@ class Budgets:
             room=room,
             target=target,
             ceiling=max(int(limits.window * 0.9 / scale) - fixed, room * 3 // 4),
+            lasting=int(fits - fixed) - room * 3 // 10,
             summary=min(policy.summary_tokens, max(room // 6, min(400, room // 3))),
             ledger=room // 20,
         )

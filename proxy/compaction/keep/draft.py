@@ -1,0 +1,31 @@
+"""A replacement history that no one has stored yet."""
+
+from dataclasses import dataclass, field
+
+from proxy.history.item import Item, total
+from proxy.responses.items import Kind
+
+
+@dataclass(slots=True)
+class Draft:
+    strategy: str
+    items: list[Item]
+    fresh: list[Item] = field(default_factory=list)  # what still follows it unchanged
+    summary: str = ""
+    summary_tokens: int = 0
+    clipped_tokens: int = 0  # of what should have stayed whole, but could not fit
+
+    @property
+    def size(self) -> int:
+        return total(self.items) + total(self.fresh)
+
+    def cut_before(self, fresh: list[Item]) -> None:
+        """The checkpoint must cover every one of `fresh` that has changed, and no more."""
+        items = self.items + self.fresh
+        same = 0
+        while same < min(len(fresh), len(items)) and items[-1 - same] is fresh[-1 - same]:
+            same += 1
+        while same < len(fresh) and fresh[-1 - same].kind is Kind.REASONING and same:
+            same -= 1
+        cut = len(items) - same
+        self.items, self.fresh = items[:cut], items[cut:]

@@ -1,0 +1,134 @@
+"""The files that a call names, and whether it writes or reads them."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from proxy.history.item import Item
+from proxy.responses import wire
+
+WRITTEN, READ, NAMED = "written", "read", "named"
+
+_ARGUMENT_FIELDS = ("arguments", "input", "action", "operation")
+_PATH_ARGUMENTS = frozenset(
+    {"path", "file", "file_path", "filePath", "filename", "target_file", "notebook_path"}
+)
+_WORD = re.compile(r"[\w@~./+:-]+")
+_FILE_NAME = re.compile(r"\.?[\w@+-][\w@.+-]*\.([a-zA-Z][a-zA-Z0-9]{0,7})")
+_ANY_ENDING = re.compile(r"\.[a-zA-Z][a-zA-Z0-9]{0,7}$")
+# With no slash, `os.path` looks like a file too; only a familiar ending tells them apart.
+_ENDINGS = re.compile(
+    r"py|pyi|js|jsx|mjs|ts|tsx|go|mod|sum|rs|c|h|cc|cpp|hpp|java|kt|rb|php|cs|swift|sh|sql|md|rst|txt"
+    r"|json|jsonl|toml|yaml|yml|ini|cfg|lock|html|css|xml|csv|proto|tf|vue|svelte|scss|dart|lua|scala|ipynb"
+)
+_WHOLE_NAMES = frozenset({"Makefile", "Dockerfile", "Gemfile", ".gitignore", ".env"})
+# In a script, the patch is a string literal and its line ends are escaped.
+_PATCH_FILE = re.compile(
+    r"^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)$"
+    r"|\\n\*\*\* (?:(?:Add|Update|Delete) File|Move to): ([^\\\n]+)",
+    re.MULTILINE,
+)
+_MAX_PATH_CHARACTERS = 200
+_COMMAND_ARGUMENTS = frozenset({"", "cmd", "command", "commands", "script", "code"})
+_CONTENT_ARGUMENTS = frozenset(
+    {"content", "contents", "file_text", "new_string", "newString", "new_str", "newText", "diff", "patch"}
+)
+_NAME_PARTS = re.compile(r"[A-Z]?[a-z]+")
+_WRITING_VERBS = frozenset(
+    {"write", "edit", "multiedit", "patch", "create", "replace", "insert", "append", "update", "save"}
+    | {"delete", "remove", "move", "rename"}
+)
+# In each, the group holds the files that change.
+_SHELL_WRITES = re.compile(
+    r"(?<![-=<>])>>?[ \t]*[\"']?([^\s;&|<>\"']+)"
+    r"|(?:^|[;&|(\"']|\bsudo|\bgit)[ \t]*(?:tee|touch|rm|mv|(?:sed|perl)(?: -\w+)* -\w*i\S*|\w*fmt -w)"
+    r" ((?:'[^'\n]*'|\"[^\"\n]*\"|[^;&|<\n])+)"
+    r"|\bcp (?:[^\s;&|]+ ){1,9}([^\s;&|]+)"
+    r"|\bopen\([\"']([^\"'\n]+)[\"'], *[\"'][wax]|[\"']([^\"'\s]+)[\"']\)\.write_"
+    r"|writeFile\w*\([\"']([^\"'\n]+)",
+    re.MULTILINE,
+)
+_HERE_DOCUMENT = re.compile(r"<<-? ?[\"']?\w+.*\n")
+
+
+def paths_named_by(call: Item) -> list[str]:
+    return list(uses_in(call))
+
+
+def uses_in(call: Item) -> dict[str, str]:
+    value = call.value()
+    strings = list(chain.from_iterable(_strings(_arguments(value.get(name))) for name in _ARGUMENT_FIELDS))
+    is_writer = _is_writer(call, strings)
+    # A command may come as a list of its words.
+    command = " ".join(text for name, text in strings if name in _COMMAND_ARGUMENTS)
+    changed = (match[match.lastindex or 0] for match in _SHELL_WRITES.finditer(command))
+    written = {path for text in changed for path in paths_in(text, any_ending=True)}
+    uses: dict[str, str] = {}
+    for name, text in strings:
+        writes_all = (is_writer and name in _PATH_ARGUMENTS) or bool(_PATCH_FILE.search(text))
+        # What a file's new content mentions is not what the agent touched.
+        acting = "" if is_writer else _HERE_DOCUMENT.split(text, maxsplit=1)[0]
+        read = set(_paths_in_argument(name, acting))
+        for path in _paths_in_argument(name, text):
+            if writes_all or path in written:
+                uses[path] = WRITTEN
+            else:
+                uses.setdefault(path, READ if path in read else NAMED)
+    return uses
+
+
+def _is_writer(call: Item, strings: list[tuple[str, str]]) -> bool:
+    """An editor that does several things says which in an argument."""
+    modes = {text for name, text in strings if name in ("command", "mode", "action", "operation", "op")}
+    if modes & {"view", "read"}:
+        return False
+    names = " ".join([call.name or call.type, *(mode for mode in modes if mode.isidentifier())])
+    has_verb = not _WRITING_VERBS.isdisjoint(part.lower() for part in _NAME_PARTS.findall(names))
+    return has_verb or any(name in _CONTENT_ARGUMENTS for name, _ in strings)
+
+
+def _arguments(value: Any) -> Any:
+    return (wire.load_object(value.encode()) or value) if isinstance(value, str) else value
+
+
+def _strings(value: Any) -> Iterator[tuple[str, str]]:
+    """Each with the name of its argument. Not recursive: a model can nest arguments to any depth."""
+    pending = [("", value)]
+    while pending:
+        name, value = pending.pop()
+        if isinstance(value, str):
+            yield name, value
+        elif isinstance(value, dict):
+            pending += reversed(value.items())
+        elif isinstance(value, list):
+            pending += ((name, inner) for inner in reversed(value))
+
+
+def _paths_in_argument(name: str, text: str) -> Iterator[str]:
+    # A patch's body is file content, and what it mentions is not what the agent touched.
+    if patched := [(plain or escaped).strip() for plain, escaped in _PATCH_FILE.findall(text)]:
+        yield from filter(_fits_a_line, patched)
+    elif name in _PATH_ARGUMENTS and _fits_a_line(text) and _ANY_ENDING.search(text):
+        yield text.removeprefix("./")  # Whole, with any spaces and backslashes.
+    else:
+        yield from paths_in(text, any_ending=True)
+
+
+def _fits_a_line(path: str) -> bool:
+    return 0 < len(path) <= _MAX_PATH_CHARACTERS and path.isprintable()
+
+
+def paths_in(text: str, *, any_ending: bool) -> Iterator[str]:
+    for match in _WORD.finditer(text):
+        word = match[0]
+        if ("." not in word and "file" not in word) or "://" in word or len(word) > _MAX_PATH_CHARACTERS:
+            continue
+        for piece in word.split(":"):
+            path = piece.rstrip(".").removeprefix("./")
+            last = path.rpartition("/")[2]
+            name = _FILE_NAME.fullmatch(last)
+            if last in _WHOLE_NAMES or (
+                name and ((any_ending and "/" in path) or _ENDINGS.fullmatch(name[1]))
+            ):
+                yield path
