@@ -136,7 +136,7 @@ async def test_a_prepared_checkpoint_is_not_used_while_a_later_one_is_being_made
     assert await rig.metric("prepared_checkpoints_total", fate="used") == fails
     # The last step may begin the next window's preparation, which builds on a handoff.
     of_first_window = [call for call in provider.side_calls if not handoffs(call.body["input"])]
-    assert provider.cache_breaks() == 1 and len(of_first_window) == 2
+    assert provider.cache_breaks() == 1 and len(of_first_window) == 2 + fails  # one without tools
 
 
 async def test_a_prepared_checkpoint_that_no_request_uses_is_counted(provider, start):

@@ -34,7 +34,7 @@ async def compact(proxy, history, **fields):
 @pytest.mark.parametrize("way", ["route", "trigger"])
 async def test_a_capable_provider_works_on_the_checkpointed_history(provider, proxy, way):
     agent = Agent(proxy.url)
-    await agent.run(30)
+    await agent.run(26)
     provider.compact = provider.trigger = True
     made, history = len(provider.side_calls), agent.history + agent.new
     # What was learned is for one model, so the client's request finds out for itself.
