@@ -26,6 +26,7 @@ from proxy.exchange.modes.held import HeldHistory
 from proxy.exchange.modes.holding import Holding
 from proxy.exchange.modes.own import OwnCompaction
 from proxy.exchange.modes.whole import WholeHistory
+from proxy.exchange.recalling import Recaller
 from proxy.exchange.settling import Settler
 from proxy.history.memo import Memo
 from proxy.server.http.handler import Handler
@@ -48,8 +49,8 @@ class RequestPath:
         self.jobs = jobs = Jobs(checkpoints, books, settings.lease_seconds, settings.unused_after_seconds)
 
         windows, support = Windows(), Support(checkpoints)
-        matcher = Matcher(checkpoints, windows)
-        stage = Stage(matcher, windows, books, wrappers, settings.max_side_calls)
+        matcher = Matcher(checkpoints, windows, support, wrappers)
+        stage = Stage(matcher, windows, support, books, wrappers, settings.max_side_calls)
         engine = Engine(matcher, jobs, Compactor(checkpoints, books, support, stage, run_hook))
         learner = Learner(checkpoints, windows, matcher, engine)
 
@@ -59,8 +60,9 @@ class RequestPath:
         whole = WholeHistory(matcher, engine, learner, holding)
         held = HeldHistory(matcher, windows, support, resolver, Fetcher(max_bytes), chains, books, holding)
         own = OwnCompaction(whole, matcher, chains, cipher)
-        settler = Settler(matcher, learner, jobs, books, chains)
-        self.exchange = Exchange(resolver, whole, held, own, settler, support, windows, books)
+        settler = Settler(matcher, learner, support, jobs, books, chains)
+        recaller = Recaller(whole, settler, checkpoints, books)
+        self.exchange = Exchange(resolver, whole, held, own, settler, recaller, support, windows, books)
         self.driver = Driver(self.tasks, settings.hold_seconds, settings.silence_seconds, max_bytes)
 
 

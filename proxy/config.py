@@ -40,6 +40,8 @@ class Supports(Section, frozen=True):
     trigger: bool | None = None
     compact: bool | None = None
     context_management: bool | None = None
+    additional_tools: bool | None = None
+    function_tools: bool | None = None
 
 
 class Upstream(Section, frozen=True):

@@ -26,19 +26,22 @@ _TOKEN_KINDS = ("input", "cached", "cache_write", "output", "reasoning")
 _METRICS: dict[str, tuple[str, tuple[str, ...]]] = {
     **{kind: ("tokens", (kind, "client")) for kind in _TOKEN_KINDS},
     **{f"compaction_{kind}": ("tokens", (kind, "compaction")) for kind in _TOKEN_KINDS},
+    **{f"recall_{kind}": ("tokens", (kind, "recall")) for kind in _TOKEN_KINDS},
     **{name: (name, ()) for name in ("tokens_saved", "estimated_requests", "unpriced_tokens")},
     **{name: (name, ()) for name in ("shadow_compactions", "shadow_tokens_saved")},
     **{name: (f"{name}_dollars", ()) for name in ("baseline_cost", "cache_miss_cost", "shadow_cost")},
     "cost": ("cost_dollars", ("client",)),
     "compaction_cost": ("cost_dollars", ("compaction",)),
+    "recall_cost": ("cost_dollars", ("recall",)),
 }
-_ONLY_IN_ACCOUNTS = ("requests", "compactions", "shadowed_cost")
+_ONLY_IN_ACCOUNTS = ("requests", "compactions", "recalls", "shadowed_cost")
 _RARELY_RISING = (
     "checkpoint_hits",
     "stall_seconds",
     "overflows_recovered",
     "unused_preparation_cost_dollars",
 )
+_RECALL_OUTCOMES = ("found", "read", "nothing", "invalid", "no_room", "too_many", "unavailable")
 _TRANSFORMATIONS = frozenset(
     {"prefix_mismatch", "end_user_mismatch", "model_mismatch", "organization_mismatch", "turn_boundary"}
 )
@@ -64,6 +67,8 @@ class Books:
                 self.metrics.declare(name, who + labels)
             for name in _RARELY_RISING:
                 self.metrics.declare(name, who)
+            for outcome in _RECALL_OUTCOMES:
+                self.metrics.declare("recalls", (*who, outcome))
         return who
 
     def fault(self, cause: str) -> None:
@@ -134,16 +139,30 @@ class Books:
         self.metrics.add("unused_preparation_cost_dollars", who, report.cost)
 
     def side_call(self, turn: Turn, model: str, usage: Usage) -> float:
+        dollars = self._overhead(turn, model, usage, "compaction")
+        self._spending.add(turn, usage.input + usage.output, dollars)
+        return dollars
+
+    def hop(self, turn: Turn, usage: Usage) -> None:
+        """An upstream call that a recall made necessary. The baseline has no such cost."""
+        self._overhead(turn, turn.model, usage, "recall")
+
+    def recalled(self, turn: Turn, outcomes: list[str]) -> None:
+        who = self._who(turn)
+        for outcome in outcomes:
+            self.metrics.add("recalls", (*who, outcome))
+        self._post(who, turn.scope.conversation, _summary(turn), {"recalls": len(outcomes)})
+
+    def _overhead(self, turn: Turn, model: str, usage: Usage, purpose: str) -> float:
         prices = prices_of(model, turn.models)
         dollars = cost(prices, usage) if prices else 0
-        counters: dict[str, float] = {f"compaction_{kind}": getattr(usage, kind) for kind in _TOKEN_KINDS}
+        counters: dict[str, float] = {f"{purpose}_{kind}": getattr(usage, kind) for kind in _TOKEN_KINDS}
         counters |= (
-            {"compaction_cost": dollars} if prices else {"unpriced_tokens": usage.input + usage.output}
+            {f"{purpose}_cost": dollars} if prices else {"unpriced_tokens": usage.input + usage.output}
         )
         # Under the conversation's model, or a separate summarizer's bill would drop out of its saving.
         who = self.who(turn.model, turn.policy.team, turn.cohort, accepted=True)
         self._post(who, turn.scope.conversation, _summary(turn), counters)
-        self._spending.add(turn, usage.input + usage.output, dollars)
         return dollars
 
     async def has_spent_cap(self, turn: Turn) -> bool:

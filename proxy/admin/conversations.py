@@ -128,12 +128,14 @@ def figures(counters: dict[str, float]) -> Json:
     cost, overhead, baseline = (
         counters.get(name, 0) for name in ("cost", "compaction_cost", "baseline_cost")
     )
+    recalls = counters.get("recall_cost", 0)
     dollars = {
-        "spent": cost + overhead,
+        "spent": cost + overhead + recalls,
+        "recalls": recalls,
         "side_calls": overhead,
         "cache_misses": counters.get("cache_miss_cost", 0),
         "estimated_baseline": baseline,
-        "estimated_net_saving": baseline - cost - overhead,
+        "estimated_net_saving": baseline - cost - overhead - recalls,
     }
     has_price = cost or overhead or not counters.get("unpriced_tokens")
     shadowed, shadow_cost = counters.get("shadowed_cost", 0), counters.get("shadow_cost", 0)
@@ -148,6 +150,8 @@ def figures(counters: dict[str, float]) -> Json:
         "compactions": whole("compactions"),
         "tokens": {kind: whole(kind) for kind in _TOKEN_KINDS},
         "compaction_tokens": {kind: whole(f"compaction_{kind}") for kind in _TOKEN_KINDS},
+        "recalls": whole("recalls"),
+        "recall_tokens": {kind: whole(f"recall_{kind}") for kind in _TOKEN_KINDS},
         "tokens_saved": whole("tokens_saved"),
         "estimated_requests": whole("estimated_requests"),
         "unpriced_tokens": whole("unpriced_tokens"),

@@ -4,20 +4,32 @@ import asyncio
 from dataclasses import replace
 from functools import partial
 
-from cachetools import FIFOCache
+from cachetools import FIFOCache, LRUCache
 
+from proxy.compaction.keep.withdrawing import withdrawn
+from proxy.compaction.learned.support import Support
 from proxy.compaction.learned.windows import Windows
 from proxy.compaction.ports import CheckpointStore, Found, Turn
+from proxy.compaction.records import Checkpoint
 from proxy.compaction.when.limits import Limits
-from proxy.compaction.when.measure import Estimate, Position, count_request, upper_bound
+from proxy.compaction.when.measure import Estimate, Position, count_request, in_force, upper_bound
 from proxy.compaction.when.plan import Plan
 from proxy.compaction.when.triggers import previous_model
 
+_WITHDRAWN_BYTES = 32 << 20
+
 
 class Matcher:
-    def __init__(self, store: CheckpointStore, windows: Windows) -> None:
+    def __init__(
+        self, store: CheckpointStore, windows: Windows, support: Support, wrappers: tuple[str, ...]
+    ) -> None:
         self._store = store
         self._windows = windows
+        self._support = support
+        self._wrappers = wrappers
+        self._withdrawn: LRUCache[tuple[str, bool], Checkpoint] = LRUCache(
+            _WITHDRAWN_BYTES, getsizeof=_memory
+        )
         # Sizes of the outputs that we relayed, for clients that send back only a reference.
         self.output_sizes: FIFOCache[tuple[str, str], int] = FIFOCache(100_000)
 
@@ -25,7 +37,7 @@ class Matcher:
         """The request under the checkpoint already in force."""
         history = turn.history
         found = await self._store.find(turn.scope, history.outline.prints) if turn.scope.family else Found()
-        position = Position.of(turn, found if use_checkpoints else Found(mark=found.mark))
+        position = await self._position(turn, found if use_checkpoints else Found(mark=found.mark))
         window = await self._windows.of(turn, turn.model)
         prefix = position.prefix_tokens(history) if turn.policy.limit_scope != "total" else 0
         limits = Limits.of(turn.policy, window.tokens, prefix)
@@ -45,3 +57,20 @@ class Matcher:
 
     def size_of(self, turn: Turn, item_id: str) -> int | None:
         return self.output_sizes.get((turn.scope.tenant, item_id))
+
+    async def _position(self, turn: Turn, found: Found) -> Position:
+        checkpoint = in_force(turn, found)
+        if not checkpoint or not checkpoint.declaration:
+            return Position.of(turn, found, checkpoint)
+        if offer := await self._support.offer(turn):
+            return Position.of(turn, found, checkpoint, offer)
+        # The client's own compaction must fit the window, and nothing can be compacted for it.
+        key = (checkpoint.id, not turn.is_parting)
+        if not (plain := self._withdrawn.get(key)):
+            plain = await asyncio.to_thread(withdrawn, checkpoint, turn.history, self._wrappers, key[1])
+            self._withdrawn[key] = plain
+        return Position.of(turn, found, plain)
+
+
+def _memory(checkpoint: Checkpoint) -> int:
+    return min(_WITHDRAWN_BYTES, 8000 + len(checkpoint.replacement))

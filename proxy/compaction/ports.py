@@ -10,7 +10,7 @@ from proxy.history.outline import History
 from proxy.responses.reply import Reply, Usage
 from proxy.responses.wire import Json
 
-Feature = Literal["trigger", "compact", "context_management"]
+Feature = Literal["trigger", "compact", "context_management", "additional_tools", "function_tools"]
 # Counts so many bytes as in flight, even once the request has gone, until its result is called.
 Pin = Callable[[int], Callable[[], None]]
 _NO_SETTINGS = Model()
@@ -48,6 +48,9 @@ class Turn:
     label: str
     cohort: str
     pin: Pin
+    may_recall: bool = False  # nothing about the request rules the tool out
+    is_parting: bool = False  # the client is about to replace its history with a compaction of its own
+    refused: tuple[Feature, ...] = ()  # the ways of declaring the tool that earlier tries were refused with
 
     def settings_of(self, model: str) -> Model:
         return self.models.get(model, _NO_SETTINGS)
@@ -63,6 +66,7 @@ class Found:
 
     active: list[Checkpoint] = field(default_factory=list)  # one fingerprint's revisions, newest first
     prepared: list[Checkpoint] = field(default_factory=list)
+    hidden: list[Checkpoint] = field(default_factory=list)  # hidden steps
     leases: list[str] = field(default_factory=list)  # their holders
     mark: Mark | None = None
 
@@ -74,6 +78,8 @@ class CheckpointStore(Protocol):
 
     async def save(self, scope: Scope, checkpoint: Checkpoint, *, active: bool) -> Checkpoint:
         """First write wins. Returns the winner."""
+
+    async def save_hidden(self, scope: Scope, steps: Checkpoint) -> None: ...
 
     async def lease(self, scope: Scope, fingerprint: bytes, holder: str, seconds: float) -> bool:
         """Take or renew a lease, or with zero seconds release it."""

@@ -11,6 +11,8 @@ from proxy.compaction.ledger_record import Ledger as Ledger
 from proxy.responses.reply import Usage
 
 FORMAT = 1
+# For what relies on the recall tool. A release that does not answer the tool skips these records.
+RECALL_FORMAT = 2
 
 
 class Scope(NamedTuple):
@@ -70,6 +72,13 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     notices: tuple[str, ...] = ()  # those already inserted in this generation
     prefix_tokens: int = 0  # with notices: what the generation that they continue began with
     ticket: str = ""  # of the write that made it active
+    origins: tuple[int, ...] = ()  # each item's handle: negative if it is not whole, and 0 if it has none
+    declaration: bytes = b""  # the recall tool, which goes upstream with the replacement
+    declaration_tokens: int = 0  # part of `replacement_tokens`
+    declared_at: int = 0  # the offset in `replacement` where an item that declares it belongs
+    # Set if this holds hidden steps. It then covers no history, but the response that follows `fingerprint`:
+    # for each item that the client was shown, its id and a digest of what it says.
+    shown: tuple[tuple[str, bytes], ...] = ()
 
     @property
     def id(self) -> str:

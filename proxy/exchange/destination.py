@@ -45,13 +45,15 @@ def _is_below(path: str, prefix: str) -> bool:
 @lru_cache(maxsize=256)
 def _url(base: str, path: str, *queries: str) -> URL:
     root = URL(base)
-    given = [query for query in queries if query]
-    names = {pair.partition("=")[0] for query in given for pair in query.split("&")}
-    own = [pair for pair in root.raw_query_string.split("&") if pair and pair.partition("=")[0] not in names]
+    pairs: list[str] = []
+    for query in (root.raw_query_string, *queries):  # Each overrides the names of those before it.
+        given = query.split("&") if query else []
+        names = {pair.partition("=")[0] for pair in given}
+        pairs = [pair for pair in pairs if pair and pair.partition("=")[0] not in names] + given
     return URL.build(
         scheme=root.scheme,
         authority=root.raw_authority,
         path=root.raw_path.rstrip("/") + path,
-        query_string="&".join(own + given),
+        query_string="&".join(pairs),
         encoded=True,
     )

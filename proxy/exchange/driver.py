@@ -1,6 +1,7 @@
 """The one loop, for every transport and route: step, send, observe, recover, settle.
 
 A reply is held while the request might have to be sent again. After that, bytes go on as they arrive.
+A reply in which the model recalled is followed by another, and the client gets them as one.
 """
 
 import asyncio
@@ -32,9 +33,14 @@ class Driver:
             while isinstance(step, Attempt) and (following := await drive.attempt(step)):
                 step = following
         except Refusal as refusal:
-            if not drive.is_open:
+            if not drive.outlet:
                 raise
-            await transport.break_off(refusal)
+            visit.outcome = "upstream_error" if drive.is_unsettled else visit.outcome
+            closing = step.editor.closing(refusal) if isinstance(step, Attempt) and step.editor else ()
+            if closing:
+                await transport.write(drive.outlet.encoded(closing), is_last=True)
+            if not closing or refusal.status == 504:
+                await transport.break_off(refusal)
         finally:
             drive.silence.close()
         if isinstance(step, Answer):
@@ -50,7 +56,8 @@ class _Drive:
     transport: Transport
     visit: Visit
     silence: Silence
-    is_open: bool = False  # the client's reply has begun
+    outlet: Tap | None = None  # of the reply that the client's began as
+    is_unsettled: bool = True
 
     async def attempt(self, attempt: Attempt) -> Step | None:
         """Returns the step that follows, if any."""
@@ -71,6 +78,7 @@ class _Drive:
         incoming = await self.transport.send(attempt.body)
         self.visit.answering()
         tap = tap_for(incoming.head, self.driver.max_reply_bytes, attempt.editor)
+        tap.reply.retry_after = incoming.head.retry_after
         is_error = attempt.managed and incoming.head.status >= 400
         try:
             await self._hold(incoming, tap, attempt.hold or (self.driver.hold_seconds if is_error else 0))
@@ -95,31 +103,44 @@ class _Drive:
                         room -= len(piece)
 
     async def _relay(self, attempt: Attempt, incoming: Incoming, tap: Tap, is_examined: bool) -> Step | None:
-        transport, reply, is_settled = self.transport, tap.reply, False
+        reply, is_settled = tap.reply, False
+        is_shown = not self.outlet or reply.status < 300  # A later hop's error is no part of a stream.
         try:
             while True:
-                due = tap.due()
-                if not is_settled and (is_settled := incoming.is_ended_by(reply)):
-                    # A task of its own, which a client that hangs up does not take with it.
-                    try:
-                        await asyncio.shield(self._settling(attempt, tap, is_examined))
-                    finally:
-                        self.visit.replied(reply, is_cut=tap.is_stream and not reply.is_final)
-                if not self.is_open:
-                    self.is_open = True
-                    headers = self.handling.reply_headers(attempt, reply.status)
-                    await transport.open(headers, is_edited=tap.is_edited)
-                await transport.write(due, is_last=incoming.has_ended)
+                due = tap.due() if is_shown else []
+                if not is_settled and tap.can_open and (is_settled := incoming.is_ended_by(reply)):
+                    if following := await self._settled(attempt, tap, is_examined):
+                        if due or tap.is_stream:
+                            await self._write(attempt, tap, due, is_last=False)
+                        return following
+                    if (
+                        (self.outlet or tap.is_edited)
+                        and attempt.editor
+                        and (end := attempt.editor.closing())
+                    ):
+                        await self._write(attempt, tap, due + (self.outlet or tap).encoded(end), is_last=True)
+                        return None
+                if tap.can_open:
+                    await self._write(attempt, tap, due, is_last=incoming.has_ended)
                 if incoming.has_ended:
                     return None
                 tap.feed(await self.silence.read(incoming), incoming.has_ended)
-        except Refusal:
-            if not is_settled:
-                self.visit.replied(reply, is_cut=True)
-            raise
         finally:
             if not is_settled:  # A response that was cut off is billed too, and a background one runs on.
-                self._settling(attempt, tap, is_examined)
+                self.driver.tasks.start(self.handling.settle(attempt, reply, is_examined=is_examined))
 
-    def _settling(self, attempt: Attempt, tap: Tap, is_examined: bool) -> asyncio.Task[None]:
-        return self.driver.tasks.start(self.handling.settle(attempt, tap.reply, is_examined=is_examined))
+    async def _settled(self, attempt: Attempt, tap: Tap, is_examined: bool) -> Attempt | None:
+        """In a task of its own, which a client that hangs up does not take with it."""
+        following, settling = None, self.handling.settle(attempt, tap.reply, is_examined=is_examined)
+        try:
+            return (following := await asyncio.shield(self.driver.tasks.start(settling)))
+        finally:
+            if not following:
+                self.is_unsettled = False
+                self.visit.replied(tap.reply, is_cut=tap.is_stream and not tap.reply.is_final)
+
+    async def _write(self, attempt: Attempt, tap: Tap, pieces: list[bytes], *, is_last: bool) -> None:
+        if not self.outlet:
+            self.outlet, headers = tap, self.handling.reply_headers(attempt, tap.reply.status)
+            await self.transport.open(headers, is_edited=tap.is_edited)
+        await self.transport.write(pieces, is_last=is_last)

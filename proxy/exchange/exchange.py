@@ -10,6 +10,7 @@ from proxy import faults
 from proxy.accounting.books import Books
 from proxy.compaction.learned.support import Support
 from proxy.compaction.learned.windows import Windows
+from proxy.compaction.when.offer import Offer
 from proxy.exchange.chains.resolve import Resolver
 from proxy.exchange.modes import splicing
 from proxy.exchange.modes.held import HeldHistory
@@ -18,12 +19,15 @@ from proxy.exchange.modes.interface import Mode
 from proxy.exchange.modes.own import OwnCompaction
 from proxy.exchange.modes.whole import WholeHistory
 from proxy.exchange.negotiation import Negotiation, feature_asked
+from proxy.exchange.recalling import Recaller, with_joiner
 from proxy.exchange.request import Arrival, Request
 from proxy.exchange.settling import Settler
 from proxy.exchange.steps import Attempt, Managed, Step
 from proxy.history.outline import History
+from proxy.recall.joining import Joiner
 from proxy.responses import wire
-from proxy.responses.errors import Refusal
+from proxy.responses.errors import ProviderError, Refusal
+from proxy.responses.items import RECALL_TOOL
 from proxy.responses.reply import Reply
 
 _MAX_RETRIES = 3
@@ -36,6 +40,7 @@ class Exchange:
     held: HeldHistory
     own: OwnCompaction
     settler: Settler
+    recaller: Recaller
     support: Support
     windows: Windows
     books: Books
@@ -64,7 +69,8 @@ class Exchange:
             if arrival.sent is not None:
                 request = await self._request(arrival, arrival.sent)
                 plan = await self.whole.matcher.match(request.turn)
-                return Attempt(managed=Managed(request, plan, continues_chain=True, is_adopted=True))
+                managed = Managed(request, plan, continues_chain=True, is_adopted=True)
+                return with_joiner(Attempt(managed=managed))
         except Exception as error:
             faults.survived("observing", error)
         return Attempt()
@@ -75,10 +81,13 @@ class Exchange:
         turn = managed.request.turn
         _reconsider(managed, reply)
         reply.error = reply.error or self.windows.hidden_overflow(turn, turn.model, reply)
-        if not (reply.error or managed.request.asked):
+        if not (reply.error or managed.request.asked or managed.hops) or (managed.hops and reply.has_begun):
             return None
         try:
-            step = await self._next_try(managed, reply)
+            if managed.hops and isinstance(attempt.editor, Joiner):
+                step: Step | None = await self.recaller.recover(managed, managed.hops, attempt.editor, reply)
+            else:
+                step = await self._next_try(managed, reply)
         except Refusal:
             raise
         except Exception as error:
@@ -88,16 +97,22 @@ class Exchange:
             self.books.side_call(turn, turn.model, reply.usage)
         return step
 
-    async def settle(self, attempt: Attempt, reply: Reply, *, is_examined: bool) -> None:
+    async def settle(self, attempt: Attempt, reply: Reply, *, is_examined: bool) -> Attempt | None:
         if not (managed := attempt.managed):
-            return
+            return None
+        joiner = attempt.editor if isinstance(attempt.editor, Joiner) and attempt.editor.is_joined else None
         try:
             _reconsider(managed, reply)
             if reply.error and not is_examined:  # Too late for this request, but not for the next.
                 await self._mode_of(managed.request).learn(managed, reply.error)
+            if joiner:
+                return await self.recaller.settle(managed, joiner, reply)
             await self.settler.settle(managed, reply)
         except Exception as error:
             faults.survived("observing", error)
+            if joiner:
+                joiner.ending = joiner.ending.after(joiner.shown, is_structured=False)
+        return None
 
     def reply_headers(self, step: Step, status: int) -> dict[str, str]:
         if not step.managed:
@@ -130,18 +145,28 @@ class Exchange:
     async def _step(self, step: Step | Request) -> Step:
         while isinstance(step, Request):
             step = await self._mode_of(step).first(step)
-        return step
+        return with_joiner(step) if isinstance(step, Attempt) else step
 
     async def _next_try(self, managed: Managed, reply: Reply) -> Step | None:
         request, mode = managed.request, self._mode_of(managed.request)
         cause = await mode.learn(managed, reply.error) if reply.error else None
-        if managed.is_adopted or len(request.refusals) >= _MAX_RETRIES:
+        if managed.is_adopted or len(request.refusals) - len(request.turn.refused) >= _MAX_RETRIES:
             return None
         request = replace(request, refusals=(*request.refusals, reply))
         if request.asked and (lacking := request.asked.refused_by(reply)):
             return await self._without_the_feature(replace(request, asked=lacking), lacking)
+        if (offer := managed.plan.position.offer) and _may_refuse(offer, reply.error):
+            return await self._without_the_form(request, offer, managed.plan.compacted)
         step = await mode.again(replace(managed, request=request), cause) if cause else None
         return await self._step(step) if step else None
+
+    async def _without_the_form(self, request: Request, offer: Offer, has_compacted: bool) -> Step:
+        """Nothing is learned until a try is accepted: the fault may be the client's."""
+        turn = replace(request.turn, refused=(*request.turn.refused, offer.form))
+        step = await self._step(replace(request, turn=turn))
+        if not (has_compacted and step.managed):
+            return step
+        return replace(step, managed=replace(step.managed, plan=replace(step.managed.plan, compacted=True)))
 
     async def _without_the_feature(self, request: Request, lacking: Negotiation) -> Step | None:
         step = await self._step(request)
@@ -149,6 +174,12 @@ class Exchange:
         if isinstance(step, Attempt):
             return step if step.managed.request.resolved.is_whole or lacking.is_ours else None
         return step if lacking.confirm_by_serving(step.managed.plan.checkpoint) else None
+
+
+def _may_refuse(offer: Offer, error: ProviderError | None) -> bool:
+    if not error or not error.may_be_unsupported:
+        return False
+    return not offer.is_proven or RECALL_TOOL in error.message or offer.form in error.message
 
 
 def _reconsider(managed: Managed, reply: Reply) -> None:

@@ -21,6 +21,8 @@ class Upstream(Provider, Protocol):
     async def get(self, route: str, query: str = "") -> Json:
         """The document, or an empty one. The caller sets the time-out."""
 
+    async def delete(self, route: str) -> None: ...
+
     async def objection(self, model: str) -> ProviderError | None:
         """Why not to trust the credential."""
 
@@ -30,6 +32,7 @@ class Head:
     status: int = 200
     framing: Literal["body", "frames", "unread"] = "body"  # with frames, each piece is one event
     encoding: str = ""
+    retry_after: float = 0
 
 
 class Incoming(Protocol):

@@ -30,6 +30,8 @@ class Arrival:
     local: LocalLinks | None = None  # the responses that only this connection knows
     steering: bytes = b""  # input that the provider holds, and will put before this request's
     has_unseen_input: Callable[[], bool] = bool  # whether the response also got input that is in no request
+    # Asked before each further hop, with the response's id: the client may have steered or cancelled.
+    may_go_on: Callable[[str], bool] = lambda response_id: True
 
 
 @dataclass(slots=True, frozen=True)
@@ -54,6 +56,8 @@ class Request:
         turn = Turn(
             history, scope, model, policy, config.models, arrival.upstream, label, cohort, arrival.pin
         )
+        turn.is_parting = arrival.visit.route == "compact" or history.asks_for_compaction
+        turn.may_recall = policy.recall and not turn.is_parting and _suits_recall(resolved)
         return cls(arrival, resolved, turn)
 
     @property
@@ -74,3 +78,10 @@ class Request:
         if asked := self.asked:
             return asked.is_inline and asked.supported is False
         return self.may_compact and not (self.turn.history.asks_for_compaction or self.arrival.steering)
+
+
+def _suits_recall(resolved: Resolved) -> bool:
+    """The proxy must be there for every hop, and the tool must not get into a provider's compaction item."""
+    body = resolved.sent
+    is_unattended = body.get("background") is True or body.get("context_management")
+    return not (is_unattended or resolved.conversation_id or resolved.history.has_own_recall)

@@ -1,18 +1,27 @@
 """The last phase of a request: learn from the reply, book its usage, and record it for chaining."""
 
+import asyncio
 from dataclasses import dataclass
 
 import msgspec
 
 from proxy.accounting.bill import Entry, entry_of
 from proxy.accounting.books import Books
+from proxy.compaction.learned.support import Support
 from proxy.compaction.learning import Learner
 from proxy.compaction.matching import Matcher
 from proxy.compaction.run.jobs import Jobs
 from proxy.exchange.chains.recording import Recorder
 from proxy.exchange.steps import Managed
+from proxy.history.tokens import measure_item
+from proxy.recall.hidden import is_recall
+from proxy.recall.hops import Hops
+from proxy.responses import wire
 from proxy.responses.reply import Reply, Usage
+from proxy.responses.wire import Json
 from proxy.store.chains import Chains, Link
+
+_OF_THE_JOINED = ("status", "incomplete_details", "usage", "max_output_tokens", "created_at", "completed_at")
 
 
 class Unbooked(msgspec.Struct, frozen=True):
@@ -26,22 +35,33 @@ class Unbooked(msgspec.Struct, frozen=True):
 class Settler:
     matcher: Matcher
     learner: Learner
+    support: Support
     jobs: Jobs
     books: Books
     chains: Chains
 
     async def settle(self, managed: Managed, reply: Reply) -> None:
+        if usage := await self.book(managed, reply):
+            link = _link(managed, reply.id, usage)
+            if _is_running(managed, reply):
+                unbooked = Unbooked(
+                    entry_of(managed.request.turn, managed.plan), managed.request.resolved.conversation_id
+                )
+                link = msgspec.structs.replace(link, unbooked=msgspec.msgpack.encode(unbooked))
+            await self._record(managed, link, reply.output)
+
+    async def book(self, managed: Managed, reply: Reply) -> Usage | None:
+        """Learn from one upstream call, and book it. Returns its usage, if a chain can go on from it."""
         request, plan, books = managed.request, managed.plan, self.books
-        turn, resolved = request.turn, request.resolved
+        turn, resolved, is_running = request.turn, request.resolved, _is_running(managed, reply)
+        if managed.hops:
+            return await self._book_hop(managed, managed.hops, reply)
         if reply.status < 300 and not reply.error:
-            request.arrival.upstream.trust()
-            if request.asked:
-                request.asked.confirm_by_reply(reply, plan.limits.limit)
+            self._confirm(managed, reply)
         if request.route == "input_tokens":
-            return
+            return None
         entry = entry_of(turn, plan)
         unseen = resolved.parent.tokens if resolved.parent and not turn.scope.family else 0
-        is_running = bool(reply.id) and not reply.is_final and resolved.sent.get("background") is True
         if request.route == "compact" or not (reply.was_accepted or is_running):
             # A model that began to answer is billed, even if the stream never said for how much.
             if reply.usage or reply.has_begun:
@@ -49,12 +69,18 @@ class Settler:
                 books.answered(
                     entry, reply.usage or Usage(tokens, estimated=True), reply.withheld, turn.models
                 )
-            return
+            return None
 
-        recorder = Recorder.of(self.chains, request)
-        recorded_as = reply.id if recorder.may_store_content else ""
+        # A response that recalls may end under another id, or not at all.
+        is_recorded = Recorder.of(self.chains, request).may_store_content and not any(
+            map(is_recall, reply.output)
+        )
         usage = await self.learner.accepted(
-            turn, plan, reply, recorded_as=recorded_as, may_prepare=request.is_ours_to_compact
+            turn,
+            plan,
+            reply,
+            recorded_as=reply.id if is_recorded else "",
+            may_prepare=request.is_ours_to_compact,
         )
         if usage.estimated:
             usage = msgspec.structs.replace(usage, input=usage.input + unseen)
@@ -63,16 +89,61 @@ class Settler:
             books.answered(entry, usage, reply.withheld, turn.models)
         if any(refusal.error and refusal.error.overflow for refusal in request.refusals):
             books.metrics.add("overflows_recovered", books.who(entry.model, entry.team, entry.cohort))
+        return usage
 
-        parent = resolved.parent if managed.continues_chain else None
-        link = Link(
-            id=reply.id,
-            label=turn.label,
-            tokens=usage.input + usage.output,
-            checkpoint_id=parent.checkpoint_id if parent else plan.position.checkpoint_id,
-            shown_previous_id="" if managed.continues_chain else resolved.previous_id,
-            unbooked=msgspec.msgpack.encode(Unbooked(entry, resolved.conversation_id)) if is_running else b"",
+    async def record_joined(self, managed: Managed, hops: Hops, response: Json, usage: Usage) -> None:
+        link = msgspec.structs.replace(
+            _link(managed, response["id"], usage),
+            declares=True,
+            hops=hops.ids,
+            open_calls=tuple(result["call_id"] for result in hops.results),
+            shown_previous_id=managed.request.resolved.previous_id,
+            joined=wire.dumps({name: response[name] for name in _OF_THE_JOINED if name in response}),
         )
-        await recorder.record(link, plan.position, reply.output)
+        await self._record(managed, link, response["output"])
+
+    async def _book_hop(self, managed: Managed, hops: Hops, reply: Reply) -> Usage | None:
+        turn, usage = managed.request.turn, reply.usage
+        if not usage and (reply.has_begun or reply.was_accepted):
+            sent = (await self.matcher.estimate(turn, managed.plan)).tokens + hops.written + hops.recalled
+            written = await asyncio.to_thread(lambda: sum(measure_item(item).tokens for item in reply.output))
+            usage = Usage(sent, output=written, estimated=True)
+        if usage:
+            self.books.hop(turn, usage)
+        return usage if reply.was_accepted else None
+
+    def _confirm(self, managed: Managed, reply: Reply) -> None:
+        """That the provider took the request settles what earlier refusals left open."""
+        request, offer = managed.request, managed.plan.position.offer
+        turn = request.turn
+        request.arrival.upstream.trust()
+        if request.asked:
+            request.asked.confirm_by_reply(reply, managed.plan.limits.limit)
+        for form in turn.refused:
+            self.support.learn(turn.provider, turn.model, form, False)
+        if offer and not offer.is_proven:
+            self.support.learn(turn.provider, turn.model, offer.form, True)
+
+    async def _record(self, managed: Managed, link: Link, output: list[Json]) -> None:
+        request, position = managed.request, managed.plan.position
+        await Recorder.of(self.chains, request).record(link, position, output)
         # The client's next request may reach another replica, which must find a preparation begun here.
-        await self.jobs.until_announced(turn, plan.position.covered)
+        await self.jobs.until_announced(request.turn, position.covered)
+
+
+def _is_running(managed: Managed, reply: Reply) -> bool:
+    return bool(reply.id) and not reply.is_final and managed.request.resolved.sent.get("background") is True
+
+
+def _link(managed: Managed, response_id: str, usage: Usage) -> Link:
+    resolved, position = managed.request.resolved, managed.plan.position
+    parent = resolved.parent if managed.continues_chain else None
+    is_as_sent = managed.continues_chain and not (parent and parent.hops)
+    return Link(
+        id=response_id,
+        label=managed.request.turn.label,
+        tokens=usage.input + usage.output,
+        checkpoint_id=parent.checkpoint_id if parent else position.chain_id,
+        shown_previous_id="" if is_as_sent else resolved.previous_id,
+        declares=bool(position.offer or (parent and parent.declares)),
+    )

@@ -6,11 +6,13 @@ from typing import Protocol
 
 from proxy.compaction.when.plan import Plan
 from proxy.exchange.request import Request
+from proxy.recall.hops import Hops
 from proxy.responses.amend import Editor
 from proxy.responses.reply import Reply
 from proxy.responses.wire import Json
 
 WHOLE_REPLY = math.inf
+UNTIL_OUTPUT = 86_400
 
 
 @dataclass(slots=True, frozen=True)
@@ -21,6 +23,7 @@ class Managed:
     plan: Plan
     continues_chain: bool = False  # the provider's copy of the history served
     is_adopted: bool = False  # the provider began it by itself, so there is no other try
+    hops: Hops | None = None  # once the model has recalled
 
 
 @dataclass(slots=True, frozen=True)
@@ -52,10 +55,10 @@ class Handling(Protocol):
         """Given a whole reply of which the client has seen nothing. None lets it through. Raises Refusal."""
         return None
 
-    async def settle(self, attempt: Attempt, reply: Reply, *, is_examined: bool) -> None:
+    async def settle(self, attempt: Attempt, reply: Reply, *, is_examined: bool) -> Attempt | None:
         """Called once, before the client sees the reply's end, so that its next request finds it recorded.
 
-        `is_examined`: `recover` has seen this reply.
+        `is_examined`: `recover` has seen this reply. Returns the next hop, if the response goes on.
         """
         return None
 

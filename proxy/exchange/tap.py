@@ -1,13 +1,14 @@
 """Reads a provider's reply as it passes, and holds it until the client is to get it."""
 
+from collections.abc import Sequence
+
 from proxy import faults
 from proxy.compression import ENCODINGS, Decoder
 from proxy.exchange.ports import Head
 from proxy.responses import sse, wire
-from proxy.responses.amend import Editor
+from proxy.responses.amend import Editor, Piece
 from proxy.responses.errors import Refusal
 from proxy.responses.reply import Reply, ReplyReader, may_matter, read_event
-from proxy.responses.wire import Json
 
 
 class Tap:
@@ -18,6 +19,7 @@ class Tap:
 
     is_stream = False
     is_edited = False
+    can_open = True  # it is known what the headers of the client's reply are to say
 
     def __init__(self, reply: Reply) -> None:
         self.reply = reply
@@ -33,8 +35,8 @@ class Tap:
         held, self._held = self._held, []
         return held
 
-    def encoded(self, events: list[Json]) -> list[bytes]:
-        return list(map(wire.dumps, events))
+    def encoded(self, events: Sequence[Piece]) -> list[bytes]:
+        return [event if isinstance(event, bytes) else wire.dumps(event) for event in events]
 
 
 class FrameTap(Tap):
@@ -42,7 +44,7 @@ class FrameTap(Tap):
 
     def __init__(self, editor: Editor | None) -> None:
         super().__init__(Reply())
-        self._editor = editor
+        self._editor, self.is_edited = editor, editor is not None
 
     def feed(self, piece: bytes, is_last: bool) -> None:
         if not piece:
@@ -61,7 +63,7 @@ class FrameTap(Tap):
             return held
         due = []
         for frame in held:
-            edited = None if editor.passes(frame) else editor.applied_to(frame)
+            edited = None if editor.passes(frame) else editor.applied_to(frame, frame)
             due += [frame] if edited is None else self.encoded(edited)
         return due
 
@@ -105,7 +107,7 @@ class EditingBodyTap(BodyTap):
         self._editor = editor
         self._cutter = sse.EventCutter()
         self._plain: list[bytes] = []
-        self._has_ended = self._is_begun = False
+        self._has_ended = False
 
     def feed(self, piece: bytes, is_last: bool) -> None:
         self._plain.append(self._read(piece, is_last))
@@ -114,28 +116,29 @@ class EditingBodyTap(BodyTap):
         if not self.is_stream:
             self._held.append(piece)
         self._has_ended = is_last
+        self.can_open = self.is_stream or is_last
 
     def due(self) -> list[bytes]:
         if not self.is_stream and not self._has_ended:
-            self._is_begun = True
             return []
         plain, self._plain, editor = b"".join(self._plain), [], self._editor
         if not self.is_stream:
             if (edited := editor.applied_to_document(plain)) is not None:
                 return self.encoded(edited)
-            self.is_edited = self._is_begun  # Its headers may have gone already.
-            return [plain] if self.is_edited else self._held
+            self.is_edited = False
+            return self._held
         block = self._cutter.feed(plain, is_last=self._has_ended)
         if not block or editor.passes(block):
             return [block] if block else []
         due = []
         for raw, data in sse.events_in(block):
-            edited = editor.applied_to(data) if data and not editor.passes(data) else None
+            edited = editor.applied_to(data, raw) if data and not editor.passes(data) else None
             due += [raw] if edited is None else self.encoded(edited)
         return due
 
-    def encoded(self, events: list[Json]) -> list[bytes]:
-        return list(map(sse.encode_event if self.is_stream else wire.dumps, events))
+    def encoded(self, events: Sequence[Piece]) -> list[bytes]:
+        encode = sse.encode_event if self.is_stream else wire.dumps
+        return [event if isinstance(event, bytes) else encode(event) for event in events]
 
 
 def tap_for(head: Head, max_bytes: int, editor: Editor | None) -> Tap:
@@ -143,6 +146,7 @@ def tap_for(head: Head, max_bytes: int, editor: Editor | None) -> Tap:
         return FrameTap(editor)
     if head.framing == "unread":
         return Tap(Reply(head.status))
-    if editor and head.status < 300 and head.encoding in ("", *ENCODINGS):
+    is_decoded = head.encoding in ENCODINGS and not (editor and editor.is_precaution)
+    if editor and head.status < 300 and (is_decoded or not head.encoding):
         return EditingBodyTap(head, max_bytes, editor)
     return BodyTap(head, max_bytes)

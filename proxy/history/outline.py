@@ -9,10 +9,11 @@ from proxy.history.fingerprint import SIZE
 from proxy.history.tokens import Size, measure_item
 from proxy.responses import wire
 from proxy.responses.body import Body
-from proxy.responses.items import Kind, classify, is_media, type_of
+from proxy.responses.items import RECALL_TOOL, Kind, classify, is_media, names_recall, type_of
 from proxy.responses.wire import Json
 
 _START = bytes(SIZE)
+_RECALL_TOOL = RECALL_TOOL.encode()
 _CONTEXT_FIELDS = ("instructions", "tools", "text")
 
 
@@ -24,12 +25,13 @@ class Outline:
     leading: int = 0  # how many items are leading context
     leading_digest: bytes = b""
     last_opaque: int = -1  # the newest item that may cost more tokens than it has bytes
+    has_own_recall: bool = False  # an item declares a tool with the name of ours
 
     def extended(self, body: Body, wrappers: tuple[str, ...]) -> "Outline":
         """The outline of `body`, whose first items are the ones outlined here."""
         kinds, prints = bytearray(), bytearray()
         leading, leading_digest, last_opaque = self.leading, self.leading_digest, self.last_opaque
-        state = self.prints[-SIZE:] or _START
+        state, has_own_recall = self.prints[-SIZE:] or _START, self.has_own_recall
         for index in range(len(self.kinds), len(body.ends)):
             value = wire.loads(body.item(index))
             item = wire.as_object(value)
@@ -37,6 +39,7 @@ class Outline:
             kinds.append(kind)
             if _is_opaque(item):
                 last_opaque = index
+            has_own_recall = has_own_recall or ("tools" in item and names_recall(item["tools"]))
             if kind is Kind.CONTEXT and index == leading:
                 leading += 1
                 leading_digest = fingerprint.extend(self.key, leading_digest, value)
@@ -45,7 +48,13 @@ class Outline:
                 state = fingerprint.extend(self.key, state, value)
             prints += state
         return Outline(
-            self.key, self.kinds + kinds, self.prints + prints, leading, leading_digest, last_opaque
+            self.key,
+            self.kinds + kinds,
+            self.prints + prints,
+            leading,
+            leading_digest,
+            last_opaque,
+            has_own_recall,
         )
 
 
@@ -75,6 +84,12 @@ class History:
     @property
     def asks_for_compaction(self) -> bool:
         return self.outline.kinds[-1:] == bytes([Kind.TRIGGER])
+
+    @property
+    def has_own_recall(self) -> bool:
+        """The client, which may be another proxy like this one, has a tool with the name of ours."""
+        is_named = self.body.data.find(_RECALL_TOOL, *self.body.fields.get("tools", (0, 0))) >= 0
+        return self.outline.has_own_recall or (is_named and names_recall(self.body.get("tools")))
 
     def fingerprint(self, count: int) -> bytes:
         """Of the first `count` items, which must reach past the leading context."""
@@ -110,7 +125,3 @@ class History:
 
     def context_fields(self) -> list[memoryview]:
         return [self.body.raw(name) for name in _CONTEXT_FIELDS if name in self.body.fields]
-
-    def spliced(self, replacement: bytes, covered: int) -> list[wire.Bytes]:
-        """The runs of the input that goes upstream."""
-        return [self.body.run(0, self.outline.leading), replacement, self.body.run(covered)]

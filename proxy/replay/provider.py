@@ -24,7 +24,7 @@ class SimulatedProvider:
 
     def configured_support(self, feature: Feature) -> bool | None:
         """So `auto` comes to `summary`, whose result can be read. A named strategy is tried anyway."""
-        return False
+        return feature == "additional_tools"
 
     async def call(self, route: str, body: bytes, metadata: Json, seconds: float) -> Reply:
         if wire.as_text(metadata.get("strategy")).startswith("remote"):
@@ -42,6 +42,9 @@ class SimulatedProvider:
 
     async def get(self, route: str, query: str = "") -> Json:
         return {}
+
+    async def delete(self, route: str) -> None:
+        pass
 
     async def objection(self, model: str) -> None:
         return None

@@ -2,9 +2,11 @@
 
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from proxy.responses.errors import Refusal
 from proxy.responses.reply import Usage, precedes_output
 from proxy.responses.wire import Json, as_list, as_text, load_object
 
@@ -61,17 +63,27 @@ def _item_events(item: Json, index: int) -> list[Json]:
     ]
 
 
+Piece = Json | bytes  # an event to encode, or one's own bytes
+
+
 class Editor(Protocol):
     """Changes a reply on its way to the client. Where it returns None, the bytes go as they are."""
+
+    @property
+    def is_precaution(self) -> bool:
+        """It will most likely change nothing, and is not worth decompressing a reply for."""
 
     def passes(self, events: bytes) -> bool:
         """A quick look, which spares most events a parse. If true, these need not be shown to it."""
 
-    def applied_to(self, data: bytes) -> list[Json] | None:
-        """The events to send in place of this one."""
+    def applied_to(self, data: bytes, raw: bytes = b"") -> Sequence[Piece] | None:
+        """The events to send in place of this one, which arrived as `raw`."""
 
-    def applied_to_document(self, data: bytes) -> list[Json] | None:
+    def applied_to_document(self, data: bytes) -> Sequence[Piece] | None:
         """The same for a reply that is no stream."""
+
+    def closing(self, refusal: Refusal | None = None) -> Sequence[Piece]:
+        """The reply's end, if it has withheld the provider's. `refusal` says why that never came."""
 
 
 @dataclass(slots=True)
@@ -80,6 +92,7 @@ class Amendment:
 
     previous_id: str = ""
     item: Json | None = None
+    is_precaution: bool = field(default=False, init=False)
     _announced: bool = field(default=False, init=False)
 
     def response(self, response: Json) -> Json:
@@ -92,11 +105,14 @@ class Amendment:
     def passes(self, events: bytes) -> bool:
         return not (self.item or b'"response"' in events or b"\\u00" in events)
 
-    def applied_to(self, data: bytes) -> list[Json] | None:
+    def applied_to(self, data: bytes, raw: bytes = b"") -> Sequence[Piece] | None:
         return self._events(event) if (event := load_object(data)) else None
 
-    def applied_to_document(self, data: bytes) -> list[Json] | None:
+    def applied_to_document(self, data: bytes) -> Sequence[Piece] | None:
         return [self.response(document)] if (document := load_object(data)) else None
+
+    def closing(self, refusal: Refusal | None = None) -> Sequence[Piece]:
+        return ()
 
     def _events(self, event: Json) -> list[Json]:
         if isinstance(event.get("response"), dict):

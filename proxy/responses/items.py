@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any
 
-from proxy.responses.wire import Json, as_object, as_text
+from proxy.responses.wire import Json, as_list, as_object, as_text
 
 
 class Kind(IntEnum):
@@ -129,6 +129,13 @@ def text_of(item: Json) -> str:
 
 def is_media(part: Any) -> bool:
     return isinstance(part, dict) and as_text(part.get("type")) in MEDIA_TYPES
+
+
+def names_recall(tools: Any) -> bool:
+    """Whether a list of tools, or a namespace in it, has one with the recall tool's name."""
+    listed = [as_object(tool) for tool in as_list(tools)]
+    listed += [as_object(inner) for tool in listed for inner in as_list(tool.get("tools"))]
+    return any(tool.get("name") == RECALL_TOOL for tool in listed)
 
 
 def message(role: str, text: str) -> Json:

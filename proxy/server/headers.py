@@ -57,6 +57,11 @@ def encoding_of(headers: MultiMapping[str]) -> str:
     return "" if encoding == "identity" else encoding
 
 
+def retry_after(headers: MultiMapping[str]) -> float:
+    seconds = headers.get("Retry-After", "")
+    return float(seconds[:9]) if seconds.isdecimal() else 0
+
+
 def _remove(headers: Headers, *names: str) -> Headers:
     for name in names:
         headers.popall(name, None)

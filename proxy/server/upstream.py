@@ -1,6 +1,7 @@
 """The calls that the proxy makes for itself, with the caller's credential."""
 
 import asyncio
+import contextlib
 
 import aiohttp
 from cachetools import TTLCache
@@ -14,7 +15,7 @@ from proxy.responses.errors import ProviderError, Refusal
 from proxy.responses.items import message
 from proxy.responses.reply import Reply
 from proxy.responses.wire import Json, as_count, as_list, as_object, as_text
-from proxy.server.headers import encoding_of, for_side_call, to_upstream
+from proxy.server.headers import encoding_of, for_side_call, retry_after, to_upstream
 from proxy.server.outbound import Outbound
 
 _LISTING_SECONDS = 3
@@ -67,8 +68,7 @@ class CallersUpstream:
             ):
                 tap = BodyTap(Head(up.status, encoding=encoding_of(up.headers)), _MAX_DOCUMENT_BYTES)
                 reply = tap.reply
-                pause = up.headers.get("Retry-After", "")
-                reply.retry_after = float(pause[:9]) if pause.isdecimal() else 0
+                reply.retry_after = retry_after(up.headers)
                 while not reply.is_final and not has_ended:
                     tap.feed(await up.content.readany(), has_ended := up.content.at_eof())
                     tap.due()
@@ -92,6 +92,12 @@ class CallersUpstream:
                 return wire.load_object(memoryview(data)) if up.status == 200 else {}
         except _NO_ANSWER:
             return {}
+
+    async def delete(self, route: str) -> None:
+        url = self.caller.destination.url(route)
+        with contextlib.suppress(*_NO_ANSWER):
+            async with asyncio.timeout(_PROBE_SECONDS):
+                (await self.outbound.send("DELETE", url, for_side_call(self.headers))).release()
 
     async def listed_windows(self) -> dict[str, int]:
         try:

@@ -8,7 +8,7 @@ from cachetools import TTLCache
 
 from proxy.background import offload
 from proxy.compaction.ports import Found
-from proxy.compaction.records import FORMAT, Checkpoint, Mark, Scope
+from proxy.compaction.records import FORMAT, RECALL_FORMAT, Checkpoint, Mark, Scope
 from proxy.history.fingerprint import SIZE, matches, short
 from proxy.store.backend import ACTIVE, LEASE, Record, Slot, StoreError, scoped_key
 from proxy.store.vault import Unavailable, Vault
@@ -76,7 +76,13 @@ class Checkpoints:
         return _found(usable, leases, prints, mark or self._unsaved_marks.get(scope))
 
     async def save(self, scope: Scope, checkpoint: Checkpoint, *, active: bool) -> Checkpoint:
-        name = f"{ACTIVE}{checkpoint.revision}" if active else _prepared_slot(checkpoint)
+        name = f"{ACTIVE}{checkpoint.revision}{_suffix(checkpoint)}" if active else _prepared_slot(checkpoint)
+        return await self._save(scope, name, checkpoint)
+
+    async def save_hidden(self, scope: Scope, steps: Checkpoint) -> None:
+        await self._save(scope, f"h{steps.id[-12:]}", steps)
+
+    async def _save(self, scope: Scope, name: str, checkpoint: Checkpoint) -> Checkpoint:
         try:
             return await self._put(scope, name, checkpoint)
         except Unavailable:
@@ -172,7 +178,7 @@ class Checkpoints:
         checkpoint: Checkpoint | None = await offload(
             len(slot.value) > _INLINE_BYTES, self._vault.open, slot.value, key, Checkpoint
         )
-        if not checkpoint or checkpoint.format != FORMAT:
+        if not checkpoint or checkpoint.format not in (FORMAT, RECALL_FORMAT):
             return None
         self._hold(scope, slot.name, checkpoint, saved=True)
         return checkpoint
@@ -232,16 +238,22 @@ class Checkpoints:
 
 def _found(slots: dict[Place, Checkpoint], leases: list[str], prints: bytes, mark: Mark | None) -> Found:
     found = Found(leases=leases, mark=mark)
-    places = sorted(slots, key=lambda p: (prints.rfind(p[0]), slots[p].revision), reverse=True)
+    places = sorted(slots, key=lambda p: (prints.rfind(p[0]), slots[p].revision, p[1]), reverse=True)
     for place in places:
         if found.active and place[0] != found.active[0].fingerprint:
             break
-        (found.active if place[1].startswith(ACTIVE) else found.prepared).append(slots[place])
+        inactive = found.hidden if slots[place].shown else found.prepared
+        (found.active if place[1].startswith(ACTIVE) else inactive).append(slots[place])
     return found
 
 
 def _prepared_slot(checkpoint: Checkpoint) -> str:
-    return f"p{checkpoint.base_id[-12:]}"
+    return f"p{checkpoint.base_id[-12:]}{_suffix(checkpoint)}"
+
+
+def _suffix(checkpoint: Checkpoint) -> str:
+    """A replica that cannot read a format must find its own slot free."""
+    return "r" if checkpoint.format == RECALL_FORMAT else ""
 
 
 def _slot_key(scope: Scope, fingerprint: bytes, name: str) -> str:

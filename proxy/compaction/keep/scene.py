@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from proxy.compaction.keep import ledger as ledgers
-from proxy.compaction.records import Checkpoint, Ledger
-from proxy.compaction.when.measure import count_context_fields
+from proxy.compaction.keep.declaring import as_item, declaration_after
+from proxy.compaction.keep.hidden import items_from, replacement_of
+from proxy.compaction.records import Ledger
+from proxy.compaction.when.measure import Position, count_context_fields
 from proxy.history import cuts
 from proxy.history.fingerprint import meaning
-from proxy.history.handles import handles_of
 from proxy.history.item import Item, total
 from proxy.history.outline import History
-from proxy.responses import wire
 from proxy.responses.items import FROM_MODEL, HANDOFFS, STATE_TYPES, WRAPPERS, Kind
 
 # Tokenizers differ by this much at most; a larger gap is not a matter of counting.
@@ -29,7 +29,9 @@ class Scene:
     scale: float  # the provider's tokens for each of ours
     ledger: Ledger
     wrappers: tuple[str, ...] = WRAPPERS
-    can_recall: bool = False  # the model will be able to get back what is left out
+    declaration: bytes = b""  # the recall tool, if the replacement is to offer it
+    declaring: int = 0  # its tokens
+    declared: int = 0  # the part of `fixed` that is the base's declaration
     answered: int = field(init=False)  # where the input that the model has not yet seen begins in `past`
     unseen_step: int = field(init=False)  # where the step begins whose results it has not seen, or the end
 
@@ -41,6 +43,15 @@ class Scene:
         self.unseen_step = (
             max(at for at in cuts.cut_points(past) if at <= results[0]) if results else len(past)
         )
+
+    @property
+    def can_recall(self) -> bool:
+        """The model will be able to get back what is left out."""
+        return bool(self.declaration)
+
+    @property
+    def fixed_after(self) -> int:
+        return self.fixed - self.declared + self.declaring
 
     @property
     def size(self) -> int:
@@ -66,35 +77,37 @@ class Scene:
 
 def read_scene(
     history: History,
-    base: Checkpoint | None,
+    position: Position,
     *,
-    at_least: int,
+    is_afresh: bool,
     measured: int | None,
     wrappers: tuple[str, ...],
     ledger_paths: int,
     can_recall: bool,
     size_of: Callable[[str], int | None],
 ) -> Scene:
-    """Tokenizes, so call it off the event loop. The cut comes after `at_least` of the client's items."""
-    start = history.count_at(base.fingerprint) if base else history.outline.leading
+    """Tokenizes, so call it off the event loop. `is_afresh`: from the client's items alone."""
+    base, hidden = (None, ()) if is_afresh else (position.checkpoint, position.hidden)
+    start = position.covered if base else history.outline.leading
     leading = [
         Item.read(history.body.item(i), wrappers, history.size(i)) for i in range(history.outline.leading)
     ]
-    items = [Item.read(raw, wrappers) for raw in wire.split(base.replacement)] if base else []
+    items = replacement_of(base, wrappers) if base else []
     inherited = len(items)
-    items += [Item.read(history.body.item(i), wrappers, history.size(i)) for i in range(start, len(history))]
-    for item, handle in zip(items[inherited:], handles_of(history)[start:], strict=True):
-        item.handle = handle
+    own, hidden_end = items_from(history, start, hidden, wrappers)
+    items += own
     cuts.settle_kinds(items)
-    fixed = count_context_fields(history) + total(leading)
+    declared = base.declaration_tokens if base else 0
+    fixed = count_context_fields(history) + total(leading) + declared
     _size_the_unseen(items, size_of, (measured or 0) - fixed)
 
-    cut = _find_cut(items, inherited + max(0, at_least - start))
+    # What follows the cut is the client's own, item for item.
+    cut = _find_cut(items, inherited + max(hidden_end, position.covered - start))
     ledger = ledgers.updated(base.ledger if base else Ledger(), items[inherited:cut], ledger_paths)
-    covered = start + cut - inherited
-    scene = Scene(
-        leading, items[:cut], items[cut:], covered, inherited, fixed, 1.0, ledger, wrappers, can_recall
-    )
+    covered = len(history) - (len(items) - cut)
+    scene = Scene(leading, items[:cut], items[cut:], covered, inherited, fixed, 1.0, ledger, wrappers)
+    scene.declared, scene.declaration = declared, declaration_after(base) if can_recall else b""
+    scene.declaring = Item.read(as_item(scene.declaration)).tokens if can_recall else 0
     if measured:
         scene.scale_to(measured, fixed + scene.size)
     return scene

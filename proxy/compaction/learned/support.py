@@ -1,6 +1,7 @@
 """Which features a provider has: configured, or learned for each upstream and model."""
 
-from proxy.compaction.ports import CheckpointStore, Feature, Provider
+from proxy.compaction.ports import CheckpointStore, Feature, Provider, Turn
+from proxy.compaction.when.offer import FORMS, Offer
 
 _REMEMBERED_SECONDS = 6 * 3600
 
@@ -14,6 +15,16 @@ class Support:
         return (
             configured if configured is not None else await self._store.fact(_name(provider, model, feature))
         )
+
+    async def offer(self, turn: Turn) -> Offer | None:
+        """The best way to declare the recall tool that is not known to fail."""
+        for form in FORMS if turn.may_recall else ():
+            if (
+                form not in turn.refused
+                and (known := await self.of(turn.provider, turn.model, form)) is not False
+            ):
+                return Offer(form, is_proven=bool(known))
+        return None
 
     def learn(self, provider: Provider, model: str, feature: Feature, supported: bool) -> None:
         """Call a feature unsupported only once the same request has worked without it.

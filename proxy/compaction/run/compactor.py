@@ -149,9 +149,10 @@ class Compactor:
             raise
         except Exception as error:
             compaction.report.error = str(error) if isinstance(error, Failed) else faults.describe(error)
-            faults.survived(
-                "summarizer" if isinstance(error, Failed) else "planning", compaction.report.error
-            )
+            if isinstance(error, Failed):
+                faults.survived("summarizer", str(error))
+            else:
+                faults.survived("planning", error)
             self._end(compaction, "failed")
             compaction.was_denied = (
                 isinstance(error, Failed) and error.error is not None and error.error.refused_credential

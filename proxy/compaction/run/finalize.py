@@ -5,10 +5,12 @@ from collections import Counter
 import msgspec
 from uuid_utils import uuid7
 
+from proxy.compaction.keep.declaring import place_among
+from proxy.compaction.keep.hidden import origins_of
 from proxy.compaction.keep.layout import Draft
 from proxy.compaction.keep.scene import Scene
 from proxy.compaction.ports import Turn
-from proxy.compaction.records import FORMAT, Checkpoint, Report
+from proxy.compaction.records import FORMAT, RECALL_FORMAT, Checkpoint, Report
 from proxy.compaction.strategies.side_calls import Compaction
 from proxy.compaction.when.measure import Position
 from proxy.compaction.when.triggers import Cause
@@ -42,7 +44,7 @@ def checkpoint_from(compaction: Compaction, draft: Draft, position: Position) ->
     revisions = [c.revision for c in position.found.active if c.fingerprint == fingerprint]
 
     report.strategy = draft.strategy
-    report.tokens_after = round((scene.fixed + draft.size) * scene.scale)
+    report.tokens_after = round((scene.fixed_after + draft.size) * scene.scale)
     report.context_window = compaction.limits.window
     report.summary_tokens = draft.summary_tokens
     report.images_retained = sum(item.images for item in draft.items)
@@ -51,23 +53,27 @@ def checkpoint_from(compaction: Compaction, draft: Draft, position: Position) ->
     _set_lineage(compaction, base)
 
     # Where the provider counts fewer tokens than we do, its count bounds the saving.
-    freed = int((scene.size - draft.size) * min(1.0, scene.scale))
-    builds_on_base = base is not None and scene.inherited > 0
+    freed = int((scene.fixed + scene.size - scene.fixed_after - draft.size) * min(1.0, scene.scale))
+    saved_before = base.tokens_saved - position.hidden_tokens() if base and scene.inherited else 0
     notices = (*(base.notices if base else ()), compaction.cause.notice) if compaction.cause.notice else ()
     return Checkpoint(
-        format=FORMAT,
+        format=RECALL_FORMAT if scene.can_recall else FORMAT,
         fingerprint=fingerprint,
         covered=covered,
         revision=max(revisions, default=-1) + 1,
         base_id=position.checkpoint_id,
         replacement=run_of(draft.items),
-        replacement_tokens=total(draft.items),
-        tokens_saved=freed + (base.tokens_saved if base and builds_on_base else 0),
+        replacement_tokens=total(draft.items) + scene.declaring,
+        tokens_saved=freed + saved_before,
         comp_hash=compaction.turn.comp_hash,
         report=msgspec.structs.replace(report),
         ledger=scene.ledger,
         summary=draft.summary,
         has_ciphertext=any(item.kind is Kind.COMPACTION for item in draft.items),
+        origins=origins_of(draft.items),
+        declaration=scene.declaration,
+        declaration_tokens=scene.declaring,
+        declared_at=len(run_of(draft.items[: place_among(draft.items)])),
         notices=notices,
         prefix_tokens=position.prefix_tokens(compaction.turn.history) if notices else 0,
     )

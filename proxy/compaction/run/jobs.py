@@ -7,14 +7,14 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from proxy.background import Tasks
-from proxy.compaction.ports import Books, CheckpointStore, Turn
+from proxy.compaction.ports import Books, CheckpointStore, Found, Turn
 from proxy.compaction.records import Checkpoint, Report, Scope
 from proxy.compaction.run.finalize import new_id
 from proxy.compaction.when.decide import Compact, Underway
-from proxy.compaction.when.measure import Position
+from proxy.compaction.when.measure import Position, in_force
 from proxy.responses.errors import Refusal
 
 _AHEAD = "ahead:"  # how a lease's holder says that requests need not wait
@@ -117,14 +117,11 @@ class Jobs:
         renewal = asyncio.create_task(self._renew(scope, fingerprint, holder))
         try:
             # Another replica may have begun or finished since this request looked.
-            position = Position.of(turn, await self._store.find(scope, turn.history.outline.prints))
+            found = await self._store.find(scope, turn.history.outline.prints)
             # Any other lease is on a shorter history, whose holder cannot see ours. So we give way.
-            has_rival = gives_way and any(other != holder for other in position.found.leases)
-            if (
-                has_rival
-                or position.checkpoint_id != seen.checkpoint_id
-                or (position.prepared and not seen.prepared)
-            ):
+            has_rival = gives_way and any(other != holder for other in found.leases)
+            is_newly_prepared = replace(seen, found=found).prepared and not seen.prepared
+            if has_rival or is_newly_prepared or _id_in_force(turn, found) != _id_in_force(turn, seen.found):
                 return Contended()
             outcome = await work()
         except Refusal as refusal:
@@ -141,3 +138,7 @@ class Jobs:
         while True:
             await asyncio.sleep(self._lease_seconds / 3)
             await self._store.lease(scope, fingerprint, holder, self._lease_seconds)
+
+
+def _id_in_force(turn: Turn, found: Found) -> str:
+    return checkpoint.id if (checkpoint := in_force(turn, found)) else ""

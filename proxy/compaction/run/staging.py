@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 
 from proxy.compaction.keep.scene import Scene, read_scene
+from proxy.compaction.learned.support import Support
 from proxy.compaction.learned.windows import Windows
 from proxy.compaction.matching import Matcher
 from proxy.compaction.ports import Books, Turn
-from proxy.compaction.records import Checkpoint
 from proxy.compaction.run.finalize import first_report
 from proxy.compaction.strategies.side_calls import Compaction
 from proxy.compaction.when.limits import Window
@@ -20,9 +20,16 @@ from proxy.responses.errors import Refusal
 
 class Stage:
     def __init__(
-        self, matcher: Matcher, windows: Windows, books: Books, wrappers: tuple[str, ...], max_side_calls: int
+        self,
+        matcher: Matcher,
+        windows: Windows,
+        support: Support,
+        books: Books,
+        wrappers: tuple[str, ...],
+        max_side_calls: int,
     ) -> None:
         self._matcher, self._windows, self._books, self._wrappers = matcher, windows, books, wrappers
+        self._support = support
         self._slots = asyncio.Semaphore(max_side_calls)
 
     async def set(self, turn: Turn, plan: Plan, cause: Cause) -> Compaction | None:
@@ -32,29 +39,51 @@ class Stage:
         else:
             # Only the provider's own figure can tell how its tokens compare with ours.
             measured = (await self._matcher.estimate(turn, plan)).tokens if plan.position.mark else None
-            scene = await self._scene(turn, plan, plan.checkpoint, cause.refused_tokens or measured)
+            scene = await self._scene(
+                turn, plan, cause.refused_tokens or measured, is_notice=bool(cause.notice)
+            )
         if (context := scene.irreducible) * min(1.0, scene.scale) >= plan.window.tokens:
             if plan.window.source == "assumed" and not cause.is_refusal:
                 return None
             raise _context_too_large(context, plan.window)
         report = first_report(turn, cause, scene)
-        return Compaction(turn, cause, scene, plan.limits, report, self._windows, self._books, self._slots)
+        return Compaction(
+            turn,
+            cause,
+            scene,
+            plan.limits,
+            plan.position.offer,
+            report,
+            self._windows,
+            self._books,
+            self._slots,
+        )
 
     async def whole_scene(self, turn: Turn, plan: Plan) -> Scene:
         """For a provider that refuses our ciphertext, and so will refuse the reasoning of that time too."""
-        scene = await self._scene(turn, plan, None, None)
+        scene = await self._scene(turn, plan, None, is_afresh=True)
         return await asyncio.to_thread(lambda: replace(scene, past=cuts.without_reasoning(scene.past)))
 
-    async def _scene(self, turn: Turn, plan: Plan, base: Checkpoint | None, measured: int | None) -> Scene:
+    async def _scene(
+        self,
+        turn: Turn,
+        plan: Plan,
+        measured: int | None,
+        *,
+        is_afresh: bool = False,
+        is_notice: bool = False,
+    ) -> Scene:
+        # A notice loses nothing, and must not cost the cache.
+        offer = plan.position.offer if is_notice else await self._support.offer(turn)
         return await asyncio.to_thread(
             read_scene,
             turn.history,
-            base,
-            at_least=plan.position.covered,
+            plan.position,
+            is_afresh=is_afresh,
             measured=measured,
             wrappers=self._wrappers,
-            can_recall=turn.policy.recall,
             ledger_paths=turn.policy.ledger_paths,
+            can_recall=offer is not None,
             size_of=partial(self._matcher.size_of, turn),
         )
 

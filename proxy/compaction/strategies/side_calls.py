@@ -6,11 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from proxy.compaction.keep import declaring
 from proxy.compaction.keep.scene import Scene
 from proxy.compaction.learned.windows import SHRINK, Windows
 from proxy.compaction.ports import Books, Turn
 from proxy.compaction.records import Report
 from proxy.compaction.when.limits import Budgets, Limits
+from proxy.compaction.when.offer import Offer
 from proxy.compaction.when.triggers import Cause
 from proxy.history.item import Item, run_of, total
 from proxy.history.tokens import measure_item
@@ -54,6 +56,7 @@ class Compaction:
     cause: Cause
     scene: Scene
     limits: Limits
+    offer: Offer | None  # how the request declares the recall tool now
     report: Report
     windows: Windows
     books: Books
@@ -66,7 +69,7 @@ class Compaction:
     @property
     def budgets(self) -> Budgets:
         scene = self.scene
-        return Budgets.of(self.turn.policy, self.limits, scene.fixed, scene.size, max(1.0, scene.scale))
+        return Budgets.of(self.turn.policy, self.limits, scene.fixed_after, scene.size, max(1.0, scene.scale))
 
     @property
     def measured(self) -> float:
@@ -96,7 +99,7 @@ class Compaction:
         self, route: str, fields: Fields, items: list[Item], read: Callable[[Reply], T], retries: int
     ) -> T:
         """Call until `read` accepts a completed reply, pausing after each passing fault."""
-        changes = fields | {"input": b"[" + run_of(items) + b"]"}
+        changes = fields | self._input(fields, items)
         if self.model != self.turn.model:
             changes["model"] = wire.dumps(self.model)
         body = self.turn.history.body.edited(changes)
@@ -112,6 +115,19 @@ class Compaction:
             pause = self.turn.policy.retry_seconds * 2**attempt * random.uniform(0.8, 1.2)
             await asyncio.sleep(min(_LONGEST_PAUSE_SECONDS, max(pause, reply.retry_after)))
             attempt += 1
+
+    def _input(self, fields: Fields, items: list[Item]) -> Fields:
+        """With the recall tool where the conversation has it, or the call would miss the prompt cache."""
+        scene, body = self.scene, self.turn.history.body
+        # A call without `tools` is one that must not be tempted by any.
+        if not (self.offer and scene.declared and scene.declaration) or fields.get("tools", True) is None:
+            return {"input": b"[%s]" % run_of(items)}
+        if self.offer.form != "additional_tools":
+            tools = fields.get("tools") or declaring.as_tools(body, scene.declaration)
+            return {"input": b"[%s]" % run_of(items), "tools": tools}
+        at = declaring.place_among(items) or len(scene.leading)
+        runs = (run_of(items[:at]), declaring.as_item(scene.declaration), run_of(items[at:]))
+        return {"input": b"[%s]" % wire.join(runs)}
 
     def _tokens(self, items: list[Item]) -> int:
         return self.scene.fixed - total(self.scene.leading) + total(items)

@@ -6,11 +6,27 @@ from dataclasses import dataclass
 
 from proxy.compaction.ports import Found, Turn
 from proxy.compaction.records import Checkpoint, Mark
+from proxy.compaction.when.offer import Offer
 from proxy.history.outline import History
 from proxy.history.tokens import count_field
+from proxy.recall.hidden import end_of_response
 from proxy.responses.wire import as_text
 
 _BYTES_PER_TOKEN = 4
+
+
+@dataclass(slots=True, frozen=True)
+class Hidden:
+    """A response in which the model recalled. It goes upstream as the provider wrote it."""
+
+    start: int  # the items of the client's history that it stands for
+    end: int
+    steps: Checkpoint
+
+    @property
+    def tokens(self) -> int:
+        """Beyond what the client has of it."""
+        return -self.steps.tokens_saved
 
 
 @dataclass(slots=True)
@@ -23,17 +39,28 @@ class Position:
     last: Mark | None  # the branch's last accepted request
     mark: Mark | None  # the same, if it was sent under this checkpoint
     marked: int
+    offer: Offer | None = None  # if the checkpoint declares the recall tool
+    hidden: tuple[Hidden, ...] = ()  # after `covered`, in order
 
     @classmethod
-    def of(cls, turn: Turn, found: Found) -> "Position":
+    def of(
+        cls, turn: Turn, found: Found, checkpoint: Checkpoint | None, offer: Offer | None = None
+    ) -> "Position":
         history = turn.history
-        usable = (c for c in found.active if is_compatible(c.comp_hash, turn.comp_hash))
-        checkpoint = next(usable, found.active[0]) if found.active else None
         covered = history.count_at(checkpoint.fingerprint) if checkpoint else history.outline.leading
         marked = history.count_at(found.mark.fingerprint) if found.mark else 0
         last = found.mark if marked else None
         applies = last and marked >= covered and last.checkpoint_id == (checkpoint.id if checkpoint else "")
-        return cls(found, checkpoint, covered, last, last if applies else None, marked)
+        hidden = _hidden_along(history, found.hidden, covered) if offer and found.hidden else ()
+        return cls(found, checkpoint, covered, last, last if applies else None, marked, offer, hidden)
+
+    @property
+    def chain_id(self) -> str:
+        """Equal for two requests if the provider's copy of the one can serve the other."""
+        return f"{self.checkpoint_id} {self.offer.form}" if self.offer else self.checkpoint_id
+
+    def hidden_tokens(self, since: int = 0) -> int:
+        return sum(hidden.tokens for hidden in self.hidden if hidden.start >= since) if self.hidden else 0
 
     @property
     def checkpoint_id(self) -> str:
@@ -53,6 +80,24 @@ class Position:
         return context + (self.checkpoint.replacement_tokens if self.checkpoint else 0)
 
 
+def in_force(turn: Turn, found: Found) -> Checkpoint | None:
+    usable = (c for c in found.active if is_compatible(c.comp_hash, turn.comp_hash))
+    return next(usable, found.active[0]) if found.active else None
+
+
+def _hidden_along(history: History, stored: list[Checkpoint], covered: int) -> tuple[Hidden, ...]:
+    """A request that was sent twice has had two responses, and the history shows which the client kept."""
+    by_start: dict[int, Hidden] = {}
+    for steps in sorted(stored, key=lambda steps: steps.id):
+        start = history.count_at(steps.fingerprint)
+        if start >= covered and (end := end_of_response(history, start, steps.shown)):
+            by_start[start] = Hidden(start, end, steps)
+    chosen: list[Hidden] = []
+    for start in sorted(by_start):
+        chosen += [by_start[start]] if not chosen or chosen[-1].end <= start else []
+    return tuple(chosen)
+
+
 def is_compatible(one_hash: str, other_hash: str) -> bool:
     return not one_hash or not other_hash or one_hash == other_hash
 
@@ -64,8 +109,13 @@ def upper_bound(history: History, position: Position) -> float:
         return math.inf
     if mark:
         grown = max(0, history.context_bytes() - mark.context_bytes)
-        return mark.tokens + grown + len(history.body.run(position.marked))
-    replaced = checkpoint.replacement_tokens if checkpoint else 0
+        return (
+            mark.tokens
+            + grown
+            + position.hidden_tokens(position.marked)
+            + len(history.body.run(position.marked))
+        )
+    replaced = checkpoint.replacement_tokens + position.hidden_tokens() if checkpoint else 0
     return history.context_bytes() + replaced + len(history.body.run(position.covered))
 
 
@@ -85,6 +135,7 @@ def count_request(history: History, position: Position, size_of: Callable[[str],
     else:
         tokens = count_context_fields(history) + (checkpoint.replacement_tokens if checkpoint else 0)
         indexes = [*range(history.outline.leading), *range(position.covered, len(history))]
+    tokens += position.hidden_tokens(position.marked if mark else 0)
     visible = 0
     unmeasured = has_unknown_reference = False
     for index in indexes:

@@ -28,4 +28,4 @@ class Plan:
 
     @property
     def tokens_saved(self) -> int:
-        return self.checkpoint.tokens_saved if self.checkpoint else 0
+        return self.checkpoint.tokens_saved - self.position.hidden_tokens() if self.checkpoint else 0

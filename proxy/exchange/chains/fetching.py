@@ -6,7 +6,9 @@ from urllib.parse import quote
 from cachetools import TTLCache
 
 from proxy.compaction.ports import Turn
+from proxy.compaction.prompts import RECALL_OFFER
 from proxy.exchange.ports import Upstream
+from proxy.recall.hidden import without_trace
 from proxy.responses import wire
 from proxy.responses.wire import Json, as_list, as_object, as_text
 from proxy.store.chains import Chain, Link
@@ -35,17 +37,23 @@ class Fetcher:
             items = await asyncio.wait_for(_history(provider, response_id), _FETCH_SECONDS)
         except TimeoutError:
             items = []
-        run = wire.join(map(wire.dumps, items))
+        ours = without_trace(items, RECALL_OFFER, is_input=True) if turn.may_recall else items
+        run = wire.join(map(wire.dumps, ours))
         if not 0 < len(run) <= self._max_bytes:
             self._unfetchable[turn.scope.conversation] = True
             return None
-        return Chain(Link(id=response_id, label=turn.label), [run])
+        # The provider's copy cannot serve if it holds what we have taken out.
+        return Chain(Link(id=response_id, label=turn.label, is_upstream=len(ours) == len(items)), [run])
+
+
+def route_of(response_id: str) -> str:
+    return f"/responses/{quote(response_id, safe='').replace('.', '%2E')}"
 
 
 async def _history(provider: Upstream, response_id: str) -> list[Json]:
     items: list[Json] = []
     while response_id:
-        route = f"/responses/{quote(response_id, safe='').replace('.', '%2E')}"
+        route = route_of(response_id)
         response = await provider.get(route)
         if response.get("status") not in ("completed", "incomplete") or len(items) > _MAX_ITEMS:
             return []

@@ -1,6 +1,8 @@
-"""Routes about one stored response: polling, a resumed stream, cancelling and deleting."""
+"""Routes about one stored response: polling, a resumed stream, its input, cancelling and deleting."""
 
+import asyncio
 from collections.abc import Mapping
+from typing import Literal
 
 import msgspec
 
@@ -8,6 +10,8 @@ from proxy import faults
 from proxy.accounting.books import Books
 from proxy.compaction.policy import Model
 from proxy.exchange.caller import Caller
+from proxy.exchange.chains.fetching import route_of
+from proxy.exchange.chains.joined import Mending, mending_for, page_of_input
 from proxy.exchange.ports import Upstream
 from proxy.exchange.settling import Unbooked
 from proxy.exchange.steps import Answer, Attempt, Handling, Step
@@ -16,6 +20,8 @@ from proxy.responses.amend import Amendment
 from proxy.responses.reply import Reply, Usage
 from proxy.store.chains import Chains, Link
 from proxy.store.vault import Unavailable, Vault
+
+Action = Literal["show", "list_input", "delete"]
 
 _BOOKED_SECONDS = 86_400
 
@@ -30,10 +36,11 @@ class StoredResponse(Handling):
         caller: Caller,
         upstream: Upstream,
         response_id: str,
-        deleting: bool,
+        action: Action,
     ) -> None:
         self._chains, self._vault, self._books, self._models = chains, vault, books, models
-        self._tenant, self._id, self._deleting = caller.tenant, response_id, deleting
+        self._tenant, self._id, self._deleting = caller.tenant, response_id, action == "delete"
+        self._upstream, self._action = upstream, action
         self._is_tenant = not caller.is_claimed or upstream.is_trusted
 
     async def begin(self) -> Step:
@@ -41,8 +48,21 @@ class StoredResponse(Handling):
         if self._deleting and link and not link.is_upstream and self._is_tenant:
             await self._delete()
             return Answer({"id": self._id, "object": "response.deleted", "deleted": True})
-        shown = link.shown_previous_id if link and not self._deleting else ""
+        if link and link.declares:
+            return await self._without_trace(link)
+        shown = link.shown_previous_id if link and self._action == "show" else ""
         return Attempt(editor=Amendment(shown) if shown else None)
+
+    async def _without_trace(self, link: Link) -> Step:
+        if self._deleting:
+            await asyncio.gather(
+                *(self._upstream.delete(route_of(hop)) for hop in link.hops if hop != link.id)
+            )
+            return Attempt()
+        if self._action == "show":
+            return Attempt(editor=await mending_for(link, self._upstream))
+        page = await page_of_input(link, self._upstream)
+        return Answer(page) if page else Attempt(editor=Mending())  # The provider will say what is wrong.
 
     async def settle(self, attempt: Attempt, reply: Reply, *, is_examined: bool) -> None:
         try:

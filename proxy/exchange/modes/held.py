@@ -9,12 +9,18 @@ from proxy.compaction.matching import Matcher
 from proxy.compaction.when.plan import Plan
 from proxy.compaction.when.triggers import OVERFLOW, Cause
 from proxy.exchange.chains.fetching import Fetcher
-from proxy.exchange.chains.resolve import Resolver
+from proxy.exchange.chains.resolve import Resolver, items_of
 from proxy.exchange.modes import splicing
 from proxy.exchange.modes.holding import Holding
 from proxy.exchange.negotiation import Negotiation
 from proxy.exchange.request import Request
 from proxy.exchange.steps import Attempt, Managed
+from proxy.recall.hidden import result_for
+from proxy.recall.hops import UNAVAILABLE
+from proxy.recall.recalled import MARKER
+from proxy.responses import wire
+from proxy.responses.amend import Amendment
+from proxy.responses.body import read_body
 from proxy.responses.errors import ProviderError, Refusal
 from proxy.store.chains import Chains
 
@@ -66,7 +72,9 @@ class HeldHistory:
         arrival, previous_id = request.arrival, request.resolved.previous_id
         if not previous_id or arrival.sent is None or (request.asked and request.asked.is_ours):
             return None
-        if not (chain := await self.fetcher.fetch(arrival.upstream, request.turn, previous_id)):
+        parent = request.resolved.parent
+        last_id = parent.hops[-1] if parent and parent.hops else previous_id
+        if not (chain := await self.fetcher.fetch(arrival.upstream, request.turn, last_id)):
             return None
         resolved = await self.resolver.resolve(arrival.caller, arrival.sent, None, arrival.steering, chain)
         whole = replace(Request.of(arrival, resolved), asked=request.asked, refusals=request.refusals)
@@ -91,4 +99,11 @@ class HeldHistory:
 
     def _attempt(self, request: Request, plan: Plan, body: bytes | None) -> Attempt:
         managed = Managed(request, plan, continues_chain=True)
-        return Attempt(body, hold=self.holding.seconds(request, plan), managed=managed)
+        resolved, editor = request.resolved, None
+        if resolved.parent and resolved.parent.hops and resolved.previous_id:
+            sent, unavailable = read_body(body) if body else resolved.sent, f"{MARKER} {UNAVAILABLE}"
+            results = [wire.dumps(result_for(call_id, unavailable)) for call_id in resolved.parent.open_calls]
+            items = wire.join([*results, items_of(sent.raw("input"))])
+            body = splicing.after_last_hop(sent, resolved.parent.hops[-1], items)
+            editor = Amendment(resolved.previous_id)
+        return Attempt(body, editor, self.holding.seconds(request, plan), managed)

@@ -21,5 +21,8 @@ class Holding:
             return WHOLE_REPLY
         known_to_fit = max(SMALLEST_WINDOW, self.windows.largest_accepted(turn, turn.model))
         may_overflow = request.may_compact and (plan.at_most > known_to_fit or not request.resolved.is_whole)
-        may_be_refused = may_overflow or asked or (plan.checkpoint and plan.checkpoint.has_ciphertext)
+        is_unproven = plan.position.offer and not plan.position.offer.is_proven
+        may_be_refused = (
+            may_overflow or asked or is_unproven or (plan.checkpoint and plan.checkpoint.has_ciphertext)
+        )
         return self.hold_seconds if may_be_refused else 0

@@ -55,7 +55,8 @@ class WholeHistory:
     def attempt(self, request: Request, plan: Plan) -> Attempt:
         resolved, hold = request.resolved, self.holding.seconds(request, plan)
         if _chain_still_serves(request, plan):
-            return Attempt(hold=hold, managed=Managed(request, plan, continues_chain=True))
+            managed = Managed(request, plan, continues_chain=True)
+            return Attempt(splicing.continued(resolved, plan), None, hold, managed)
         editor = Amendment(resolved.previous_id) if resolved.previous_id else None
         return Attempt(splicing.spliced(resolved, plan), editor, hold, Managed(request, plan))
 
@@ -65,6 +66,9 @@ def _chain_still_serves(request: Request, plan: Plan) -> bool:
     parent = request.resolved.parent
     if not parent or not parent.is_upstream or request.resolved.was_opened or request.refusals:
         return False
+    if parent.hops:  # The id that the client knows is not that of the last hop.
+        return False
     # The routes beside `/responses` take no `user`, without which a checkpoint may not match.
     is_blind = request.route != "responses" and not plan.checkpoint
-    return parent.checkpoint_id == plan.position.checkpoint_id or request.override == "off" or is_blind
+    is_left_alone = is_blind or (request.override == "off" and not (parent.declares or plan.position.offer))
+    return parent.checkpoint_id == plan.position.chain_id or is_left_alone

@@ -12,7 +12,7 @@ from proxy import faults
 from proxy.accounting.books import Books
 from proxy.exchange.admission import Admission, Ticket
 from proxy.exchange.caller import identify
-from proxy.exchange.chains.stored import StoredResponse
+from proxy.exchange.chains.stored import Action, StoredResponse
 from proxy.exchange.destination import find_destination
 from proxy.exchange.driver import Driver
 from proxy.exchange.exchange import Exchange
@@ -32,7 +32,13 @@ _MANAGED = {
     "/responses/compact": "compact",
     "/responses/input_tokens": "input_tokens",
 }
-_STORED = re.compile(r"/responses/([^/]+)(/cancel)?")
+_STORED = re.compile(r"/responses/([^/]+)(/cancel|/input_items)?")
+_ACTIONS: dict[tuple[str, str], Action] = {
+    ("GET", ""): "show",
+    ("POST", "/cancel"): "show",
+    ("GET", "/input_items"): "list_input",
+    ("DELETE", ""): "delete",
+}
 _TAKES_ITEMS = re.compile(r"/conversations(/[^/]+/items)?")
 
 
@@ -63,7 +69,8 @@ class Handler:
                 is_managed = request.method == "POST" and destination.path.rstrip("/") in _MANAGED
                 route = self._managed if is_managed else self._passed_on
                 step, handling, body = await route(request, upstream, visit, ticket)
-                transport = HttpTransport(request, upstream, body, visit.route, self.lifecycle)
+                is_read = visit.route != "other" or (isinstance(step, Attempt) and step.editor is not None)
+                transport = HttpTransport(request, upstream, body, visit.route, self.lifecycle, is_read)
                 await self.driver.drive(step, handling, transport, visit)
                 return transport.response
         except Refusal as refusal:
@@ -100,10 +107,10 @@ class Handler:
             return Attempt(opened), PassingOn(), received
         body = intake.stream_body(request, self.admission, seconds) if request.body_exists else None
         named = _STORED.fullmatch(path)
-        if not named or request.method not in (("POST",) if named[2] else ("GET", "DELETE")):
+        if not named or not (action := _ACTIONS.get((request.method, named[2] or ""))):
             return Attempt(), PassingOn(), body
-        visit.route, is_deleting = "stored", request.method == "DELETE"
-        stored = self.stored_response(config.models, caller, upstream, unquote(named[1]), is_deleting)
+        visit.route = "other" if action == "list_input" else "stored"
+        stored = self.stored_response(config.models, caller, upstream, unquote(named[1]), action)
         return await stored.begin(), stored, body
 
 

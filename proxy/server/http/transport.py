@@ -35,9 +35,8 @@ class _Verbatim(web.StreamResponse):
 class _Body:
     def __init__(self, reply: aiohttp.ClientResponse, is_read: bool) -> None:
         self.reply, self._content, self.has_ended = reply, reply.content, False
-        self.head = Head(
-            reply.status, "body" if is_read else "unread", header_rules.encoding_of(reply.headers)
-        )
+        encoding, pause = header_rules.encoding_of(reply.headers), header_rules.retry_after(reply.headers)
+        self.head = Head(reply.status, "body" if is_read else "unread", encoding, pause)
 
     def ready(self) -> bytes:
         try:
@@ -73,10 +72,11 @@ class HttpTransport:
         body: RequestBody,
         route: str,
         lifecycle: Lifecycle,
+        is_read: bool,
     ) -> None:
         self._request, self._upstream, self._body = request, upstream, body
-        self._route, self._lifecycle = route, lifecycle
-        if route != "other":
+        self._route, self._lifecycle, self._is_read = route, lifecycle, is_read
+        if is_read:
             header_rules.offer_readable_encodings(upstream.headers)
 
     async def send(self, body: bytes | None) -> _Body:
@@ -88,7 +88,7 @@ class HttpTransport:
         )
         url = upstream.caller.destination.url()
         self._newest = await upstream.outbound.send(self._request.method, url, headers, data)
-        return _Body(self._newest, is_read=self._route != "other")
+        return _Body(self._newest, self._is_read)
 
     async def open(self, headers: dict[str, str], *, is_edited: bool) -> None:
         newest = self._newest

@@ -14,11 +14,14 @@ from proxy.exchange.request import Arrival
 from proxy.exchange.steps import Answer
 from proxy.exchange.visit import Visit
 from proxy.history.outline import History
+from proxy.recall.hops import required_input
+from proxy.recall.joining import Joiner
 from proxy.responses import wire
 from proxy.responses.body import read_body
 from proxy.responses.errors import Refusal
+from proxy.responses.items import RECALL_TOOL
 from proxy.responses.reply import Reply
-from proxy.responses.wire import as_text
+from proxy.responses.wire import as_list, as_object, as_text
 from proxy.server.websocket.connection import Connection
 from proxy.server.websocket.inbox import Frame, Inbox
 from proxy.server.websocket.transport import FrameTransport
@@ -43,10 +46,13 @@ class Lane:
         self._settings = b""  # of the last request, which a successor inherits
         self._response_ids: list[str] = []
         self._last_id = ""  # of the last response that the client was shown
+        self._joined_last = ""  # of the last one in which the model recalled
         self._tried: list[Reply] = []  # for the request in flight
         self._unshown_ids: list[str] = []  # of tries that were given up, lately
         self._other_frames = 0  # the connection's count when the request in flight was sent
         self.response_id = ""  # of the try in flight, once the provider has named it
+        self.joined_id = ""  # what the client calls the response in flight, from its second hop on
+        self.is_cancelled = False
         self.has_unseen_input = False  # the response in flight, or else the next, gets input in no request
         self.visit: Visit | None = None
         self.is_in_flight = False
@@ -181,7 +187,34 @@ class Lane:
             connection.links,
             steering,
             lambda: self.has_unseen_input,
+            self._may_go_on,
         )
+
+    def _may_go_on(self, response_id: str) -> bool:
+        """The client has the word as soon as it steers, cancels or adds input."""
+        if self.is_cancelled or self.has_unseen_input or self._connection.steering.has_any(response_id):
+            return False
+        self.joined_id = response_id
+        return True
+
+    async def _steer_on(self, joiner: Joiner) -> None:
+        """After a joined response, do for steering input what the provider would have done."""
+        steering, called = self._connection.steering, required_input(joiner.shown)
+        if steering.queued(joiner.id) and called:
+            for event in steering.pending(joiner.id, called):
+                await self._connection.tell(self.name, event)
+        elif steering.queued(joiner.id):
+            await self._begin_successor(joiner.id)
+
+    async def _begin_successor(self, target: str) -> None:
+        if any(isinstance(queued, Queued) and queued.previous_id == target for queued in self._waiting):
+            return  # That request takes the input along.
+        request = read_body(self._settings).edited(
+            {"previous_response_id": wire.dumps(target), "input": b"[]"}
+        )
+        if (sent := await self._exchange.resolver.read(self._connection.caller, request)) is not None:
+            self._connection.ticket.adjust(len(request))
+            self._waiting.appendleft(Queued(sent, target))
 
     async def _drive(self, arrival: Arrival, request: bytes, begun: bytes = b"") -> bool:
         """Returns whether the provider accepted it."""
@@ -190,13 +223,21 @@ class Lane:
         try:
             step = await transport.patiently(exchange.adopt(arrival) if begun else exchange.begin(arrival))
             step = await self._driver.drive(step, exchange, transport, visit)
-            shown_id = step.response["id"] if isinstance(step, Answer) else self._shown()
+            if isinstance(step, Answer):
+                shown_id = step.response["id"]
+            elif isinstance(step.editor, Joiner) and step.editor.is_joined:
+                shown_id = self._last_id = self._joined_last = step.editor.id
+                if self.joined_id:
+                    await self._steer_on(step.editor)
+            else:
+                shown_id = self._shown()
         except Refusal as refusal:
             visit.refused(refusal)
             await transport.break_off(refusal)
         finally:
             visit.close()
             self.visit, self.is_in_flight, self.response_id = None, False, ""
+            self.joined_id, self.is_cancelled = "", False
         tried, self._tried, self.has_unseen_input = self._tried, [], False
         self._response_ids += [shown_id] if shown_id in connection.links else []
         connection.count_links()
@@ -222,4 +263,18 @@ class Lane:
         event, data = frame
         if event.type.startswith("response.steer."):
             self._connection.steering.observe(event.type, data)
+            if event.type == "response.steer.pending" and RECALL_TOOL.encode() in data:
+                return await self._pending_without_recalls(frame)
         return None if event.response and self._failed_id(frame) in self._unshown_ids else frame
+
+    async def _pending_without_recalls(self, frame: Frame) -> Frame | None:
+        """The provider waits for results that the proxy gives. If for no others, the proxy goes on."""
+        event = wire.load_object(frame[1])
+        target = as_text(as_object(event.get("steer")).get("previous_response_id"))
+        if target != self._joined_last:  # The tool is the client's own.
+            return frame
+        others = [r for r in as_list(event.get("required_input")) if as_object(r).get("name") != RECALL_TOOL]
+        if others:
+            return frame[0], wire.dumps(event | {"required_input": others})
+        await self._begin_successor(target)
+        return None

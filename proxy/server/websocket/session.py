@@ -134,14 +134,14 @@ class _Session:
         with contextlib.suppress(wire.Unreadable):
             if sent is not None:
                 kind, name, previous_id = map(sent.body.text, ("type", "stream_id", "previous_response_id"))
-                if kind == "response.steer":
-                    connection.steering.submitted(sent.body)
+                if kind == "response.steer" and await self._take_steering(sent.body, previous_id):
+                    return
         try:
-            if sent is not None and (lane := self._lane_given_input(kind, name, sent.body)):
-                lane.has_unseen_input = True
             if sent is not None and kind == "response.create":
-                self._lane_named(name).enqueue(Queued(sent, previous_id))
-            elif name in self._lanes and kind != "response.steer":
+                return self._lane_named(name).enqueue(Queued(sent, previous_id))
+            if sent is not None and kind != "response.steer":
+                data = self._aimed(kind, name, sent.body)
+            if name in self._lanes and kind != "response.steer":
                 await self._lanes[name].send_in_order(data)
             else:
                 await connection.send_other(data)
@@ -151,15 +151,32 @@ class _Session:
             visit.close()
             await connection.refuse(name, refusal)
 
-    def _lane_given_input(self, kind: str, name: str, frame: Body) -> Lane | None:
-        """The one whose response gets input by this frame, which no request then shows."""
+    async def _take_steering(self, frame: Body, target: str) -> bool:
+        """Returns whether it is ours to answer, because the provider has gone on under another id."""
+        connection = self._connection
+        lane = next((lane for lane in self._lanes.values() if target and lane.joined_id == target), None)
+        if lane:
+            await connection.tell(lane.name, connection.steering.accept(frame))
+        else:
+            connection.steering.submitted(frame)
+        return lane is not None
+
+    def _aimed(self, kind: str, name: str, frame: Body) -> bytes:
+        """Tell the lane that a frame is about. Returns the frame, aimed at the hop in flight."""
         if "content_part_buffer" in kind:
-            return self._lane_named(name)
-        if kind != "response.inject":
-            return None
+            self._lane_named(name).has_unseen_input = True
+        if kind not in ("response.inject", "response.cancel"):
+            return frame.data
         target = wire.as_text(wire.load_object(frame.data).get("response_id"))
-        aimed_at = (lane for lane in self._lanes.values() if target and lane.response_id == target)
-        return next(aimed_at, None) or (self._lane_named(name) if name or not target else None)
+        lanes = (
+            lane for lane in self._lanes.values() if target and target in (lane.response_id, lane.joined_id)
+        )
+        if not (lane := next(lanes, None) or (self._lane_named(name) if name or not target else None)):
+            return frame.data
+        lane.has_unseen_input |= kind == "response.inject"
+        lane.is_cancelled |= kind == "response.cancel" and lane.visit is not None
+        is_renamed = target and target == lane.joined_id and lane.response_id
+        return frame.edited({"response_id": wire.dumps(lane.response_id)}) if is_renamed else frame.data
 
     def _lane_named(self, name: str) -> Lane:
         if name not in self._lanes:

@@ -6,8 +6,9 @@ from cachetools import FIFOCache
 
 from proxy.exchange.chains.resolve import items_of
 from proxy.responses import wire
+from proxy.responses.amend import new_id
 from proxy.responses.body import Body
-from proxy.responses.wire import as_object, as_text
+from proxy.responses.wire import Json, as_object, as_text
 
 _MAX_TARGETS = 64
 
@@ -37,6 +38,21 @@ class Steering:
             if name == "response.steer.accepted":
                 self._accepted.setdefault(target, {})[steer_id] = run
 
+    def accept(self, frame: Body) -> Json:
+        """In the provider's place, for a response whose id it no longer goes by. Returns the event."""
+        target, steer_id = frame.text("previous_response_id"), new_id("steer")
+        self._accepted.setdefault(target, {})[steer_id] = items_of(frame.raw("input"))
+        return _event("accepted", target, steer_id)
+
+    def pending(self, target: str, required_input: list[Json]) -> list[Json]:
+        """The events that say so, for the input that we accepted."""
+        self._awaiting_client[target] = True
+        about = {"reason": "waiting_for_required_input", "required_input": required_input}
+        return [_event("pending", target, steer_id) | about for steer_id in self._accepted.get(target, ())]
+
+    def has_any(self, target: str) -> bool:
+        return bool(self._submitted.get(target) or self._accepted.get(target))
+
     def queued(self, target: str) -> bytes:
         return wire.join(self._accepted.get(target, {}).values())
 
@@ -45,3 +61,8 @@ class Steering:
 
     def applied(self, target: str) -> None:
         self._accepted.pop(target, None)
+
+
+def _event(outcome: str, target: str, steer_id: str) -> Json:
+    steer = {"id": steer_id, "previous_response_id": target}
+    return {"type": f"response.steer.{outcome}", "sequence_number": 0, "steer": steer}

@@ -1,0 +1,44 @@
+"""The items of a request as they go upstream, each with its handle in the client's history."""
+
+from proxy.compaction.records import Checkpoint
+from proxy.compaction.when.measure import Hidden
+from proxy.history.handles import handles_of
+from proxy.history.item import Item
+from proxy.history.outline import History
+from proxy.responses import wire
+
+
+def replacement_of(checkpoint: Checkpoint, wrappers: tuple[str, ...]) -> list[Item]:
+    items = [Item.read(raw, wrappers) for raw in wire.split(checkpoint.replacement)]
+    for item, origin in zip(items, checkpoint.origins, strict=False):  # Format 1 may have none.
+        item.handle, item.is_whole = abs(origin), origin >= 0
+    return items
+
+
+def origins_of(items: list[Item]) -> tuple[int, ...]:
+    return tuple(item.handle if item.is_whole else -item.handle for item in items)
+
+
+def out_of_view(history: History, checkpoint: Checkpoint) -> list[int]:
+    """The handles of the items that the checkpoint covers and does not hold whole."""
+    covered = handles_of(history)[: history.count_at(checkpoint.fingerprint)]
+    return sorted(set(covered) - {0, *checkpoint.origins})
+
+
+def items_from(
+    history: History, start: int, hidden: tuple[Hidden, ...], wrappers: tuple[str, ...]
+) -> tuple[list[Item], int]:
+    """With hidden steps in their places. Also returns where the last response ends that has any."""
+    handles, items, hidden_end = handles_of(history), [], 0
+
+    def clients(first: int, last: int) -> list[Item]:
+        read = [Item.read(history.body.item(i), wrappers, history.size(i)) for i in range(first, last)]
+        for item, handle in zip(read, handles[first:last], strict=True):
+            item.handle = handle
+        return read
+
+    for response in hidden:
+        steps = replacement_of(response.steps, wrappers)
+        items += clients(start, response.start) + steps
+        start, hidden_end = response.end, len(items)
+    return items + clients(start, len(history)), hidden_end

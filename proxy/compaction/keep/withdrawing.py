@@ -1,0 +1,69 @@
+"""A checkpoint for a request that cannot have the recall tool: it offers nothing that is not there."""
+
+import re
+
+import msgspec
+
+from proxy.compaction import prompts
+from proxy.compaction.keep.hidden import origins_of, replacement_of
+from proxy.compaction.records import FORMAT, Checkpoint
+from proxy.history import cuts
+from proxy.history.handles import handles_of
+from proxy.history.item import Item, run_of, total
+from proxy.history.outline import History
+from proxy.responses.items import RECALL_TOOL, Kind
+
+_OFFER = prompts.RECALL_OFFER.encode()
+_HANDLE = re.compile(rb"(?<=\[)#\d+ (?=set aside|clipped)| \(#\d+\)(?=\\n)")
+
+
+def withdrawn(
+    checkpoint: Checkpoint, history: History, wrappers: tuple[str, ...], restores: bool
+) -> Checkpoint:
+    """Tokenizes. It depends on nothing else, so replicas agree on it without storing it.
+
+    `restores` undoes a trim, which was only safe because its originals could be recalled.
+    """
+    items = _without_hidden_steps(replacement_of(checkpoint, wrappers))
+    if restores and checkpoint.report.strategy == "trim":
+        indexes = {handle: index for index, handle in enumerate(handles_of(history))}
+        items = [item if item.is_whole else _original(item, history, indexes[item.handle]) for item in items]
+    items = [_without_offer(item) for item in items]
+    name = f"{checkpoint.id}-{'restored' if restores else 'plain'}"
+    return msgspec.structs.replace(
+        checkpoint,
+        format=FORMAT,
+        report=msgspec.structs.replace(checkpoint.report, id=name),
+        replacement=run_of(items),
+        replacement_tokens=total(items),
+        tokens_saved=checkpoint.tokens_saved + checkpoint.replacement_tokens - total(items),
+        origins=origins_of(items),
+        declaration=b"",
+        declaration_tokens=0,
+    )
+
+
+def _without_hidden_steps(items: list[Item]) -> list[Item]:
+    """A model that saw its earlier calls might make another, which would reach the client."""
+    calls = {item.key for item in items if item.name == RECALL_TOOL and not item.handle}
+    lost = {index for index, item in enumerate(items) if item.key in calls and not item.handle}
+    for index in sorted(lost, reverse=True):
+        while index and items[index - 1].kind is Kind.REASONING:
+            lost.add(index := index - 1)
+    return list(cuts.select(items, set(range(len(items))) - lost).values()) if lost else items
+
+
+def _original(pointer: Item, history: History, index: int) -> Item:
+    item = Item.read(history.body.item(index), size=history.size(index))
+    item.handle, item.kind = pointer.handle, pointer.kind
+    return item if pointer.id else cuts.without_id(item)
+
+
+def _without_offer(item: Item) -> Item:
+    is_ours = item.kind in (Kind.SUMMARY, Kind.NOTICE) or not item.is_whole
+    raw = _HANDLE.sub(b"", bytes(item.raw).replace(_OFFER, b"")) if is_ours else item.raw
+    if len(raw) == len(item.raw):
+        return item
+    plain = Item.read(raw)
+    plain.handle, plain.is_whole, plain.kind = item.handle, item.is_whole, item.kind
+    return plain
