@@ -53,6 +53,10 @@ def _check_support(provider, call):
     if call.triggered and not provider.trigger:
         param = f"input[{len(items) - 1}]"
         raise Unsupported("Invalid value: 'compaction_trigger'.", code="invalid_value", param=param)
+    if not provider.additional_tools and any(item.get("type") == "additional_tools" for item in items):
+        raise Unsupported('input: unknown input item type: "additional_tools"')
+    if not provider.function_tools and call.body.get("tools"):
+        raise Unsupported(f"{call.body.get('model')} does not support tools")
     if call.body.get("context_management") and not provider.context_management:
         message = "compact_threshold is not enabled."
         raise Unsupported(message, code="unsupported_parameter", param="compact_threshold")

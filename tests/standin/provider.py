@@ -33,6 +33,8 @@ class Provider:
     trigger: bool = False
     compact: bool = False
     context_management: bool = False
+    additional_tools: bool = True
+    function_tools: bool = True
     websocket: bool = False
     input_items: bool = True
     input_tokens: bool = True

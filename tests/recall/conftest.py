@@ -1,0 +1,32 @@
+import contextlib
+
+import pytest
+
+pytest.register_assert_rewrite("tests.compaction.rig", "tests.recall.model", "tests.recall.client")
+
+from tests.compaction.rig import Rig  # noqa: E402
+from tests.recall.model import Model  # noqa: E402
+from tests.standin import Provider  # noqa: E402
+
+
+@pytest.fixture
+def model():
+    return Model()
+
+
+@pytest.fixture
+async def provider(model):
+    async with Provider(window=8000, websocket=True, reply=model) as provider:
+        yield provider
+
+
+@pytest.fixture
+async def start(provider, tmp_path):
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def start(config="", **settings):
+            usual = {"context_window": 8000, "limit": 4000, "strategy": "summary", "prepare": False}
+            rig = Rig(provider, tmp_path, config, usual | {"store_seconds": 30} | settings)
+            return await stack.enter_async_context(rig)
+
+        yield start
