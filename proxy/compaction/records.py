@@ -53,6 +53,19 @@ class Report(Struct, kw_only=True):
     first_generation_id: str = field(default="", name="first_window_id")
 
 
+class Tally(Struct, frozen=True, kw_only=True, gc=False):
+    """What a branch's last cut leaves for the next decision. Calls are counted in the client's history."""
+
+    calls: int = 0  # made before that cut
+    edge: int = 0  # the calls before this one have been trimmed
+    saved: int = 0  # until that cut, less what the cuts have cost
+    set_aside: int = 0  # tokens; each cut halves this and the next, so that old habits are forgotten
+    wanted_back: int = 0
+    has_breakpoint: bool = False
+    summaries: int = 0
+    summarized_at: int = 0  # a call
+
+
 class Checkpoint(Struct, frozen=True, kw_only=True):
     """A history that begins with the items behind `fingerprint` is sent as `replacement` instead."""
 

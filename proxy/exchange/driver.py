@@ -76,7 +76,8 @@ class _Drive:
     async def _send(self, attempt: Attempt) -> tuple[Incoming, Tap]:
         self.visit.forwarding()
         incoming = await self.transport.send(attempt.body)
-        self.visit.answering()
+        if not incoming.has_ended:
+            self.visit.answering()
         tap = tap_for(incoming.head, self.driver.max_reply_bytes, attempt.editor)
         tap.reply.retry_after = incoming.head.retry_after
         is_error = attempt.managed and incoming.head.status >= 400
@@ -125,6 +126,11 @@ class _Drive:
                 if incoming.has_ended:
                     return None
                 tap.feed(await self.silence.read(incoming), incoming.has_ended)
+        except Refusal:
+            if is_settled or not (reply.is_final and incoming.head.framing == "frames"):
+                raise
+            self.visit.replied(reply)  # Nothing followed an error that might have been another frame's.
+            return None
         finally:
             if not is_settled:  # A response that was cut off is billed too, and a background one runs on.
                 self.driver.tasks.start(self.handling.settle(attempt, reply, is_examined=is_examined))

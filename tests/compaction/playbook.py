@@ -135,8 +135,9 @@ class Playbook:
         )
         active, prepared = ([one] if one else [] for one in (step.active, step.prepared))
         window = MODELS[step.model].context_window
+        found = Found(active=active, prepared=prepared, mark=self._mark)
         return turn, Plan(
-            position=Position.of(turn, Found(active=active, prepared=prepared, mark=self._mark)),
+            position=Position.of(turn, found, step.active),
             window=Window(window, "configured"),
             limits=Limits.of(self._policy, window),
             at_most=step.tokens,

@@ -85,9 +85,12 @@ class Client(Agent):
         """Learn the fact from a tool, and work on until it is so many compactions behind."""
         await self.step()
         self.new[0]["output"] += f"\n{FACT}"
+        await self.work_until(compactions)
+        assert FACT not in json.dumps(self.rig.provider.client_calls[-1].input)
+
+    async def work_until(self, compactions):
         for _ in range(60):
             await self.step()
             if await self.rig.compactions() >= compactions:
                 break
         await self.step()
-        assert FACT not in json.dumps(self.rig.provider.client_calls[-1].input)

@@ -270,7 +270,7 @@ async def test_where_it_cannot_be_answered_nothing_offers_it(start, provider, mo
         await client.forget()
         model.then([reasoning(), recall()], [function_call("read")])
         await client.step()
-        await client.forget(2)
+        await client.work_until(compactions=2)
     if "recall" in change:
         await rig.restart(recall=change.pop("recall"))
     client.new += [change.pop("last")] if "last" in change else []

@@ -72,9 +72,9 @@ def a_result_is_kept_without_its_call(real, selector, chosen):
     return {index: item for index, item in real(selector, chosen).items() if item.kind is not Kind.CALL}
 
 
-@breaks("LIVE", "history.outline.History.spliced")
-def a_splice_drops_the_leading_context(real, *args, **options):
-    return real(*args, **options)[1:]
+@breaks("LIVE", "responses.body.Body.with_input")
+def a_splice_drops_the_leading_context(real, body, runs):
+    return real(body, runs[1:])
 
 
 @breaks("LIVE", "history.fingerprint.meaning")

@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from proxy.compaction.when.rent import SHORT_TOKENS
 from proxy.history.item import Item
 from proxy.history.tokens import BLANK_IMAGE, count_text
 from proxy.responses import wire
@@ -16,8 +17,6 @@ from proxy.responses.wire import Json, as_list, as_object, as_text
 RECALLED = "[What was recalled here is set aside again.]"
 _POINTER = re.compile(rb"\[#\d+ set aside: ")
 
-# Below this a pointer saves too little to be worth a recall.
-SHORT_TOKENS = 80
 _LONG_ARGUMENT_CHARACTERS = 300
 _PREVIEW_CHARACTERS = 40
 _PREVIEW_LINES = 40  # searched for one that says something

@@ -7,13 +7,11 @@ from itertools import pairwise
 
 from proxy.compaction.keep import pointers
 from proxy.compaction.keep.in_use import still_in_use
+from proxy.compaction.when.rent import RECENT_CALLS, RECENT_TOKENS
 from proxy.history.cuts import partners
 from proxy.history.item import Item
 from proxy.responses.items import FROM_MODEL, RECALL_TOOL, Kind
 
-# The agent has not yet acted on what it read in these.
-RECENT_CALLS = 10
-RECENT_TOKENS = 60_000
 _WORKING_TOKENS = 30_000  # Files in use fill what the recent calls leave of this.
 _PLAN_TOOL = re.compile(r"plan|todo", re.IGNORECASE)
 _SIZE_AND_PREVIEW = re.compile(rb"set aside: [\d,]+ tokens, ([\d,]+ lines?\..*?)\]\"")

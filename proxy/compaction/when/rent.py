@@ -9,14 +9,15 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from msgspec import Struct
-
-from proxy.compaction.keep.pointers import SHORT_TOKENS
-from proxy.compaction.keep.trimming import RECENT_CALLS, RECENT_TOKENS
+from proxy.compaction.records import Tally
 from proxy.compaction.when.caches import Cache
 from proxy.history.outline import History
 from proxy.responses.items import FROM_MODEL, Kind
 
+# The agent has not yet acted on what it read in these.
+RECENT_CALLS = 10
+RECENT_TOKENS = 60_000
+SHORT_TOKENS = 80  # Below this a pointer saves too little to be worth a recall.
 SHORT_CONVERSATION_TOKENS = 30_000
 LEAST_FREED_TOKENS = 4000
 POINTER_TOKENS = 30
@@ -34,19 +35,6 @@ _SUMMARY_TOKENS = 3000
 _KEPT_BESIDE_SUMMARY = 10_000  # the user's messages, the ledger and context that came late
 _RECALLS_AFTER_SUMMARY = 3
 _LARGEST_CLIENT_WINDOW = 272_000
-
-
-class Tally(Struct, frozen=True, kw_only=True, gc=False):
-    """What a branch's last cut leaves for the next decision. Calls are counted in the client's history."""
-
-    calls: int = 0  # made before that cut
-    edge: int = 0  # the calls before this one have been trimmed
-    saved: int = 0  # until that cut, less what the cuts have cost
-    set_aside: int = 0  # tokens; each cut halves this and the next, so that old habits are forgotten
-    wanted_back: int = 0
-    has_breakpoint: bool = False
-    summaries: int = 0
-    summarized_at: int = 0  # a call
 
 
 @dataclass(slots=True, frozen=True, kw_only=True)

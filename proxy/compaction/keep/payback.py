@@ -7,7 +7,8 @@ from itertools import accumulate
 
 from proxy.compaction.keep import breakpoints, trimming
 from proxy.compaction.keep.trimming import Draft
-from proxy.compaction.when.rent import Deal, Situation, Tally, miss_of, price_of, rent_of, why_trim
+from proxy.compaction.records import Tally
+from proxy.compaction.when.rent import Deal, Situation, miss_of, price_of, rent_of, why_trim
 from proxy.history.item import Item
 from proxy.responses.items import Kind
 
