@@ -13,8 +13,10 @@ from proxy.compaction.matching import Matcher
 from proxy.compaction.ports import HookRunner
 from proxy.compaction.run.compactor import Compactor
 from proxy.compaction.run.hooks import Hooks
+from proxy.compaction.run.installing import Installer
 from proxy.compaction.run.jobs import Jobs
 from proxy.compaction.run.staging import Stage
+from proxy.compaction.thrift import Thrift
 from proxy.config import Config, Settings
 from proxy.exchange.admission import Admission
 from proxy.exchange.chains.fetching import Fetcher
@@ -51,7 +53,8 @@ class RequestPath:
         windows, support = Windows(), Support(checkpoints)
         matcher = Matcher(checkpoints, windows, support, wrappers)
         stage = Stage(matcher, windows, support, books, wrappers, settings.max_side_calls)
-        engine = Engine(matcher, jobs, Compactor(checkpoints, books, support, stage, run_hook))
+        compactor = Compactor(books, support, stage, Installer(checkpoints, books, run_hook))
+        engine = Engine(matcher, Thrift(support), jobs, compactor)
         learner = Learner(checkpoints, windows, matcher, engine)
 
         max_bytes = self.admission.max_body_bytes

@@ -42,6 +42,7 @@ class Supports(Section, frozen=True):
     context_management: bool | None = None
     additional_tools: bool | None = None
     function_tools: bool | None = None
+    breakpoints: bool | None = None
 
 
 class Upstream(Section, frozen=True):

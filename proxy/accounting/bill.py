@@ -5,6 +5,7 @@ docs/monitoring.md states the method. Where it has to guess, it guesses against 
 
 from dataclasses import dataclass
 
+import msgspec
 from msgspec import Struct, field
 
 from proxy.accounting.prices import cost
@@ -12,11 +13,13 @@ from proxy.compaction.policy import Prices
 from proxy.compaction.ports import Turn
 from proxy.compaction.records import Checkpoint
 from proxy.compaction.when.plan import Plan
+from proxy.compaction.when.situation import situation_of
 from proxy.responses.reply import Usage
 
 # Codex compacts at 90% of this, also on models that take more, and keeps about a tenth.
 _LARGEST_CLIENT_WINDOW = 272_000
 _BASELINE_SUMMARY_TOKENS = 1500
+_SURELY_CACHED_BYTES = 12_000
 
 
 class Entry(Struct, frozen=True, kw_only=True, gc=False):
@@ -35,6 +38,12 @@ class Entry(Struct, frozen=True, kw_only=True, gc=False):
     previous_history: int = 0
     prefix_break: str = ""
     shadow_floor: int = 0  # in shadow mode, the size that a compaction would leave
+    shadow_trimmed: int = 0  # what trims would have set aside
+    shadow_trimmed_before: int = 0  # at the last request
+    shadow_rewritten: int | None = None  # by a trim at this request
+    upstream: str = ""
+    was_cold: bool = False  # by the time since the last request, whatever we did to this one
+    has_recalled: bool = False  # so the answer, which the baseline pays for too, comes in a later hop
 
 
 def entry_of(turn: Turn, plan: Plan) -> Entry:
@@ -53,7 +62,24 @@ def entry_of(turn: Turn, plan: Plan) -> Entry:
         previous_history=last.history_tokens if last else 0,
         prefix_break=_prefix_break(turn, plan),
         shadow_floor=_shadow_floor(turn, limit) if turn.cohort == "shadow" else 0,
+        shadow_trimmed=plan.shadow.tokens_saved if plan.shadow else 0,
+        shadow_trimmed_before=last.shadow.tokens_saved if last and last.shadow else 0,
+        shadow_rewritten=plan.shadow.rewritten if plan.shadow else None,
+        was_cold=plan.compacted and _has_expired(turn, plan),
+        upstream=turn.provider.url.partition("?")[0],
     )
+
+
+def _has_expired(turn: Turn, plan: Plan) -> bool:
+    """Only a context that is large enough to be cached by itself can confirm it, by missing too."""
+    if turn.history.context_bytes() < _SURELY_CACHED_BYTES or _is_first_top_level_declaration(plan):
+        return False
+    return situation_of(turn, plan, 0).is_cold
+
+
+def _is_first_top_level_declaration(plan: Plan) -> bool:
+    offer = plan.position.offer
+    return bool(offer and offer.form != "additional_tools" and plan.generation == 1)
 
 
 def _shadow_floor(turn: Turn, limit: int) -> int:
@@ -95,14 +121,16 @@ class Sawtooth:
     def size(self, history: int) -> int:
         return history - self.compactions(history) * (self.peak - self.floor)
 
-    def compaction_cost(self, prices: Prices, summary_tokens: int, rewritten: int) -> float:
+    def compaction_cost(self, prices: Prices, summary_tokens: int, rewritten: int, tier: str = "") -> float:
         """One side call that reads from the cache, and one miss on `rewritten` tokens."""
-        side_call = Usage(self.peak, cached=self.peak, output=summary_tokens)
-        return (
-            cost(prices, side_call)
-            + cost(prices, Usage(rewritten))
-            - cost(prices, Usage(rewritten, rewritten))
-        )
+        side_call = Usage(self.peak, cached=self.peak, output=summary_tokens, service_tier=tier)
+        return cost(prices, side_call) + _miss_cost(prices, rewritten, tier)
+
+
+def _miss_cost(prices: Prices, tokens: int, tier: str) -> float:
+    return cost(prices, Usage(tokens, service_tier=tier)) - cost(
+        prices, Usage(tokens, tokens, service_tier=tier)
+    )
 
 
 def request_counters(entry: Entry, usage: Usage, prices: Prices | None) -> dict[str, float]:
@@ -126,7 +154,8 @@ def request_counters(entry: Entry, usage: Usage, prices: Prices | None) -> dict[
     counters["cost"] = counters["baseline_cost"] = cost(prices, usage)
     if entry.tokens_saved:
         size = Sawtooth.of_client(entry.context_window).size(usage.input + entry.tokens_saved)
-        counters["baseline_cost"] = cost(prices, _resized(entry, usage, size))
+        answer = msgspec.structs.replace(usage, output=0) if entry.has_recalled else usage
+        counters["baseline_cost"] = cost(prices, _resized(entry, answer, size))
     if entry.shadow_floor:
         counters["shadowed_cost"] = counters["cost"]
     if entry.prefix_break == "compaction" and not usage.estimated:
@@ -135,7 +164,9 @@ def request_counters(entry: Entry, usage: Usage, prices: Prices | None) -> dict[
     return counters
 
 
-def baseline_compaction_cost(checkpoint: Checkpoint, base: Checkpoint | None, prices: Prices) -> float:
+def baseline_compaction_cost(
+    checkpoint: Checkpoint, base: Checkpoint | None, prices: Prices, tier: str = ""
+) -> float:
     """What the baseline paid for its own compactions since `base`.
 
     Booked with ours: usage can fall between turns, so request by request one could count twice.
@@ -145,7 +176,7 @@ def baseline_compaction_cost(checkpoint: Checkpoint, base: Checkpoint | None, pr
     now = client.compactions(_history_tokens(checkpoint))
     made = now - client.compactions(_history_tokens(base)) if base else min(1, now)
     summary_tokens = min(_BASELINE_SUMMARY_TOKENS, checkpoint.report.usage.output or client.floor // 4)
-    return max(0, made) * client.compaction_cost(prices, summary_tokens, client.floor // 2)
+    return max(0, made) * client.compaction_cost(prices, summary_tokens, client.floor // 2, tier)
 
 
 def _history_tokens(checkpoint: Checkpoint) -> int:
@@ -156,7 +187,9 @@ def _history_tokens(checkpoint: Checkpoint) -> int:
 def _resized(entry: Entry, usage: Usage, size: int) -> Usage:
     """The same request with `size` tokens of input, and the same luck with the cache."""
     uncached = usage.input - usage.cached
-    if entry.prefix_break == "compaction":
+    if entry.was_cold and not (usage.cached or usage.estimated):
+        missed = size
+    elif entry.prefix_break == "compaction":
         # That miss is ours alone.
         grown = usage.input + entry.tokens_saved - entry.previous_history if entry.previous_history else 0
         missed = min(uncached, max(0, grown))
@@ -166,17 +199,32 @@ def _resized(entry: Entry, usage: Usage, size: int) -> Usage:
         missed = max(0, size - usage.cached) if was_cold else uncached
     missed = min(size, missed)
     written = missed * usage.cache_write // uncached if uncached else 0
-    return Usage(size, size - missed, written, usage.output)
+    for_12_hours = written * usage.cache_write_12h // usage.cache_write if usage.cache_write else 0
+    return Usage(
+        size,
+        size - missed,
+        written,
+        usage.output,
+        cache_write_12h=for_12_hours,
+        service_tier=usage.service_tier,
+    )
 
 
 def _shadow_counters(entry: Entry, usage: Usage, prices: Prices | None) -> dict[str, float]:
     ours = Sawtooth(entry.limit, entry.shadow_floor)
-    size = ours.size(usage.input)
-    made = int(ours.compactions(usage.input) > ours.compactions(entry.previous_sent))
-    counters: dict[str, float] = {"shadow_compactions": made, "shadow_tokens_saved": usage.input - size}
+    trimmed = max(0, usage.input - entry.shadow_trimmed)
+    size, tier = ours.size(trimmed), usage.service_tier
+    made = int(
+        ours.compactions(trimmed) > ours.compactions(entry.previous_sent - entry.shadow_trimmed_before)
+    )
+    counters: dict[str, float] = {
+        "shadow_compactions": made + (entry.shadow_rewritten is not None),
+        "shadow_tokens_saved": usage.input - size,
+    }
     if prices:
         request = cost(prices, _resized(entry, usage, size) if size < usage.input else usage)
         summary_tokens = min(2 * _BASELINE_SUMMARY_TOKENS, entry.limit // 16)
-        compaction = ours.compaction_cost(prices, summary_tokens, ours.floor)
-        counters["shadow_cost"] = request + made * compaction
+        compaction = ours.compaction_cost(prices, summary_tokens, ours.floor, tier)
+        trim = _miss_cost(prices, min(size, entry.shadow_rewritten or 0), tier)
+        counters["shadow_cost"] = request + made * compaction + trim
     return counters

@@ -34,7 +34,7 @@ _METRICS: dict[str, tuple[str, tuple[str, ...]]] = {
     "compaction_cost": ("cost_dollars", ("compaction",)),
     "recall_cost": ("cost_dollars", ("recall",)),
 }
-_ONLY_IN_ACCOUNTS = ("requests", "compactions", "recalls", "shadowed_cost")
+_ONLY_IN_ACCOUNTS = ("requests", "compactions", "trims", "recalls", "shadowed_cost")
 _RARELY_RISING = (
     "checkpoint_hits",
     "stall_seconds",
@@ -89,7 +89,10 @@ class Books:
             latest=point,
         )
         self._post(
-            who, entry.account, summary, request_counters(entry, usage, prices_of(entry.model, models))
+            who,
+            entry.account,
+            summary,
+            request_counters(entry, usage, prices_of(entry.model, models, entry.upstream)),
         )
         metrics.observe("context_tokens", who, usage.input)
         metrics.observe("context_utilisation_ratio", who, usage.input / entry.context_window)
@@ -124,9 +127,10 @@ class Books:
             metrics.observe("handoff_tokens", who, report.summary_tokens)
         if report.prepared:
             metrics.add("prepared_checkpoints", (*who, "used"))
-        counters: dict[str, float] = {"compactions": 1}
-        if prices := prices_of(turn.model, turn.models):
-            counters["baseline_cost"] = baseline_compaction_cost(checkpoint, base, prices)
+        counters: dict[str, float] = {"compactions": 1, "trims": report.strategy == "trim"}
+        if prices := prices_of(turn.model, turn.models, turn.provider.url):
+            tier = report.usage.service_tier or turn.history.body.text("service_tier")
+            counters["baseline_cost"] = baseline_compaction_cost(checkpoint, base, prices, tier)
         event = Event(report, turn.scope.family, checkpoint.fingerprint, time.time())
         self._post(who, turn.scope.conversation, _summary(turn), counters, event)
 
@@ -143,9 +147,12 @@ class Books:
         self._spending.add(turn, usage.input + usage.output, dollars)
         return dollars
 
-    def hop(self, turn: Turn, usage: Usage) -> None:
-        """An upstream call that a recall made necessary. The baseline has no such cost."""
+    def hop(self, turn: Turn, usage: Usage, *, is_answer: bool) -> None:
+        """An upstream call that a recall made necessary. The baseline pays only for the final answer."""
         self._overhead(turn, turn.model, usage, "recall")
+        if is_answer and (prices := prices_of(turn.model, turn.models, turn.provider.url)):
+            answer = cost(prices, Usage(0, output=usage.output, service_tier=usage.service_tier))
+            self._post(self._who(turn), turn.scope.conversation, _summary(turn), {"baseline_cost": answer})
 
     def recalled(self, turn: Turn, outcomes: list[str]) -> None:
         who = self._who(turn)
@@ -154,7 +161,7 @@ class Books:
         self._post(who, turn.scope.conversation, _summary(turn), {"recalls": len(outcomes)})
 
     def _overhead(self, turn: Turn, model: str, usage: Usage, purpose: str) -> float:
-        prices = prices_of(model, turn.models)
+        prices = prices_of(model, turn.models, turn.provider.url)
         dollars = cost(prices, usage) if prices else 0
         counters: dict[str, float] = {f"{purpose}_{kind}": getattr(usage, kind) for kind in _TOKEN_KINDS}
         counters |= (

@@ -18,7 +18,7 @@ def log_end(turn: Turn, report: Report) -> None:
     sizes = f"{report.tokens_before:,} tokens"
     if report.tokens_after:
         sizes = f"{report.tokens_before:,} -> {report.tokens_after:,} tokens, window {report.generation}"
-    how = f"{report.strategy}, {report.phase}, {report.reason}, {report.seconds:.1f} s"
+    how = f"{report.strategy}, {report.phase}, {report.why or report.reason}, {report.seconds:.1f} s"
     log.info(
         "compaction %s: %s (%s)%s in conversation %s",
         report.status,
@@ -29,12 +29,13 @@ def log_end(turn: Turn, report: Report) -> None:
         extra=_fields("compaction_ended", turn, report),
     )
     # At the second, fourth, eighth and so on, so that a long conversation does not drown the log.
-    if report.status == "completed" and report.generation > 1 and report.generation.bit_count() == 1:
+    lossy = 0 if report.strategy == "trim" else report.generation - report.trims
+    if report.status == "completed" and lossy > 1 and lossy.bit_count() == 1:
         log.warning(
             "conversation %s has been compacted %d times. Each time loses detail and can cost "
             "accuracy, so start a new conversation when you can",
             turn.scope.conversation,
-            report.generation,
+            lossy,
             extra={"fields": {"event": "accuracy_warning", "conversation": turn.scope.conversation}},
         )
 

@@ -104,9 +104,7 @@ def demo(admin_port: str | None, seconds: int | None) -> None:
 
 @main.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option(
-    "--limit", metavar="N,...", default="80000,120000,200000", show_default=True, help="Limits to try."
-)
+@click.option("--limit", metavar="N,...", help="Limits to try. [default: compare with and without trimming]")
 @click.option("--strategy", metavar="NAME", help=f"{', '.join(STRATEGY_NAMES)}. [default: auto]")
 @click.option(
     "--context-window", metavar="N", help="The most input that the model takes. [default: look it up]"
@@ -118,9 +116,7 @@ def demo(admin_port: str | None, seconds: int | None) -> None:
     "--cache-minutes",
     type=click.IntRange(0, 10_080),
     metavar="N",
-    default=10,
-    show_default=True,
-    help="How long the prompt cache keeps an unused prefix.",
+    help="How long the prompt cache keeps an unused prefix. [default: as the model's does]",
 )
 @config_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
@@ -132,9 +128,9 @@ def demo(admin_port: str | None, seconds: int | None) -> None:
 )
 def replay(
     files: tuple[Path, ...],
-    limit: str,
+    limit: str | None,
     model: str | None,
-    cache_minutes: int,
+    cache_minutes: int | None,
     path: str | None,
     as_json: bool,
     html: Path | None,
@@ -148,7 +144,7 @@ def replay(
     from proxy.cli.replay import Replay, check_destination, parse_limits, print_json, print_text, write_html
     from proxy.cli.runtime import run_loop
 
-    limits = parse_limits(limit)
+    limits = [] if limit is None else parse_limits(limit)
     if html:
         check_destination(html, files)
     logs.configure("text", "error", sys.stderr)

@@ -11,16 +11,19 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Column, Table
 
+from proxy.compaction.policy import Policy
+from proxy.compaction.strategies.table import AUTO
 from proxy.config import Config
 from proxy.replay import report as reports
 from proxy.replay.files import ENDINGS, files_in, read_transcript
-from proxy.replay.outcome import Figures, FileOutcome
+from proxy.replay.outcome import Figures, FileOutcome, Trial
 from proxy.replay.report import Report
 from proxy.replay.simulation import replay_file
 from proxy.replay.transcript import Unusable
 
 _LEAST_LIMIT = 1000
 _MOST_LIMITS = 20
+_USUAL_LIMITS = [80_000, 120_000, 200_000]
 _TABLE_WIDTH = 200  # Wider than any table: a narrow terminal may wrap a line, but must not cut a number.
 
 
@@ -47,9 +50,19 @@ def check_destination(html: Path, places: tuple[Path, ...]) -> None:
         raise click.BadParameter(f"there is no folder {str(html.parent)!r}.", param_hint="--html")
 
 
+def _trials(policy: Policy, limits: list[int]) -> list[Trial]:
+    """With no limit named, what matters most: whether to trim, or else where to put the limit."""
+    if not limits and policy.strategy == AUTO and policy.trim and policy.recall:
+        return [Trial(policy.limit, trim=True), Trial(policy.limit, trim=False)]
+    return [Trial(limit, policy.trim) for limit in limits or _USUAL_LIMITS]
+
+
 class Replay:
-    def __init__(self, config: Config, limits: list[int], model: str | None, cache_minutes: int) -> None:
-        self._config, self._limits, self._model, self._cache_minutes = config, limits, model, cache_minutes
+    def __init__(
+        self, config: Config, limits: list[int], model: str | None, cache_minutes: int | None
+    ) -> None:
+        self._config, self._model, self._cache_minutes = config, model, cache_minutes
+        self._trials = _trials(config.policy, limits)
         self._errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._warnings: list[str] = []
         self.has_failed = False  # A file that the user named could not be replayed.
@@ -84,10 +97,10 @@ class Replay:
         transcript = read_transcript(file, lambda text: self._warn(f"{file}: {text}."))
         for call in transcript.calls:
             call.model = self._model or call.model
-        share = 1 / (len(transcript.calls) * len(self._limits))
+        share = 1 / (len(transcript.calls) * len(self._trials))
         name = click.format_filename(file)
         return await replay_file(
-            name, transcript, self._config, self._limits, self._cache_minutes, lambda: advance(share)
+            name, transcript, self._config, self._trials, self._cache_minutes, lambda: advance(share)
         )
 
     def _warn(self, text: str) -> None:

@@ -12,52 +12,76 @@ from proxy.compaction.records import Checkpoint
 from proxy.compaction.run.compactor import Compactor
 from proxy.compaction.run.jobs import Contended, Job, Jobs
 from proxy.compaction.strategies.table import strategy_of
+from proxy.compaction.thrift import Thrift
 from proxy.compaction.when.decide import Compact, Pass, Use, Wait, decide
 from proxy.compaction.when.plan import Plan
-from proxy.compaction.when.triggers import CONTEXT_LIMIT, Cause
+from proxy.compaction.when.situation import size_of
+from proxy.compaction.when.triggers import CONTEXT_LIMIT, ECONOMY, Cause
 from proxy.responses.errors import Refusal
 
 _MAX_ROUNDS = 4
 
 
 class Engine:
-    def __init__(self, matcher: Matcher, jobs: Jobs, compactor: Compactor) -> None:
-        self._matcher, self._jobs, self._compactor = matcher, jobs, compactor
+    def __init__(self, matcher: Matcher, thrift: Thrift, jobs: Jobs, compactor: Compactor) -> None:
+        self._matcher, self._thrift, self._jobs, self._compactor = matcher, thrift, jobs, compactor
 
     async def plan(self, turn: Turn, demand: Cause | None = None) -> Plan:
         """Match, and compact if the request calls for it or `demand` does. Raises Refusal."""
-        plan, is_due = await self._matcher.match(turn), strategy_of(turn.policy).is_due
-        waited, compacted, rounds, is_settled = 0.0, False, 0, False
+        plan, is_due = (
+            await self._with_cut(turn, await self._matcher.match(turn)),
+            strategy_of(turn.policy).is_due,
+        )
+        waited, compacted, was_trim_declined, rounds, is_settled = 0.0, False, False, 0, False
         while rounds < _MAX_ROUNDS and not is_settled:
             underway = self._jobs.underway(turn, plan.position)
             decision = decide(turn, plan, is_due, demand=demand, underway=underway, waited=waited)
             if isinstance(decision, Pass):
                 break
             before, began = plan, time.monotonic()
+            is_trim = isinstance(decision, Compact) and decision.cause.trims
             try:
-                is_settled = await self._carry_out(turn, plan, decision)
+                is_settled = await self._carry_out(turn, plan, decision) and not is_trim
             except Refusal:
                 raise
             except Exception as error:
                 # The checkpoint that is already in force must still apply.
                 faults.survived("planning", error)
-                break
-            waited += 0 if isinstance(decision, Use) else time.monotonic() - began
-            plan = await self._matcher.match(turn)
+                is_settled = not is_trim
+            waited += 0 if is_trim or isinstance(decision, Use) else time.monotonic() - began
+            plan = await self._matcher.match(turn)  # It has no cut, so a request tries one trim at most.
             if has_changed := plan.position.checkpoint_id != before.position.checkpoint_id:
                 compacted |= not (plan.checkpoint and plan.checkpoint.notices)
                 demand = None
+            was_trim_declined |= is_trim and not has_changed
             # A wait that changed nothing is bounded by time, and is no round.
             rounds += has_changed or isinstance(decision, Use)
-        return replace(plan, compacted=compacted, stalled=waited) if compacted or waited else plan
+        if compacted or waited or was_trim_declined:
+            return replace(plan, compacted=compacted, stalled=waited, was_trim_declined=was_trim_declined)
+        return plan
 
-    def prepare(self, turn: Turn, plan: Plan) -> None:
-        """Begin the next checkpoint in the background, unless that is under way or done."""
+    async def prepare(self, turn: Turn, plan: Plan, tokens: int) -> None:
+        """Begin a summary in the background, if one is due. `tokens` counts the reply in."""
         position, policy = plan.position, turn.policy
         if not (policy.prepare and strategy_of(policy).calls_model and position.last):
             return
-        if not (position.prepared or self._jobs.underway(turn, position)):
-            self._start(turn, plan, Compact(Cause(CONTEXT_LIMIT, ahead=True)))
+        if position.prepared or self._jobs.underway(turn, position):
+            return
+        if tokens >= plan.limits.early:
+            # The next request's trim may make it needless.
+            if plan.was_trim_declined or not await self._thrift.cut(turn, plan, tokens):
+                self._start(turn, plan, Compact(Cause(CONTEXT_LIMIT, ahead=True)))
+        elif plan.cut and plan.cut.kind == "summary":
+            self._thrift.summarizing(turn, plan)
+            self._start(turn, plan, Compact(Cause(ECONOMY, ahead=True, why=plan.cut.why)))
+
+    async def _with_cut(self, turn: Turn, plan: Plan) -> Plan:
+        try:
+            cut = await self._thrift.cut(turn, plan, size_of(turn, plan)) if turn.may_trim else None
+        except Exception as error:
+            faults.survived("planning", error)
+            return plan
+        return replace(plan, cut=cut) if cut else plan
 
     async def _carry_out(self, turn: Turn, plan: Plan, decision: Use | Wait | Compact) -> bool:
         """Returns whether that was the last word on this history. The work outlives the request."""
@@ -71,7 +95,8 @@ class Engine:
             job = self._start(turn, plan, decision)
         outcome = await self._jobs.outcome_of(job) if job else Contended()
         if not job or isinstance(outcome, Contended):
-            await self._jobs.pause()
+            if not (isinstance(decision, Compact) and decision.cause.trims):
+                await self._jobs.pause()
             return False
         if isinstance(outcome, Refusal) and not job.ahead:
             raise outcome
@@ -81,7 +106,7 @@ class Engine:
 
     async def _activate(self, turn: Turn, prepared: Checkpoint, base: Checkpoint | None) -> Refusal | None:
         try:
-            await self._compactor.activate(turn, prepared, base)
+            await self._compactor.installer.activate(turn, prepared, base)
         except Refusal as refusal:
             return refusal
         return None

@@ -44,6 +44,8 @@ class Learner:
             model=turn.model,
             comp_hash=turn.comp_hash,
             recorded_as=recorded_as,
+            time=turn.clock(),
+            shadow=plan.shadow,
         )
         if turn.scope.family:
             self._store.keep_mark(turn.scope, mark, position.last)
@@ -51,9 +53,10 @@ class Learner:
             for item_id, size in _output_sizes(reply.output, usage):
                 self._matcher.output_sizes[turn.scope.tenant, item_id] = size
         # With no call to answer the turn has ended, and there may be no next one.
-        if may_prepare and tokens + usage.output >= plan.limits.early and Kind.CALL in kinds:
+        grown = tokens + usage.output
+        if may_prepare and (plan.cut or grown >= plan.limits.early) and Kind.CALL in kinds:
             marked = replace(position, mark=mark, marked=len(history))
-            self._engine.prepare(turn, replace(plan, position=marked, estimate=None))
+            await self._engine.prepare(turn, replace(plan, position=marked, estimate=None), grown)
         return usage
 
     async def refused(self, turn: Turn, plan: Plan, error: ProviderError) -> Cause | None:

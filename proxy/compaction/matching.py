@@ -1,12 +1,13 @@
 """Finds a request's place among the checkpoints, and measures it. This compacts nothing."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from cachetools import FIFOCache, LRUCache
 
-from proxy.compaction.keep.withdrawing import withdrawn
+from proxy.compaction.keep.withdrawing import withdrawn, without_breakpoints
 from proxy.compaction.learned.support import Support
 from proxy.compaction.learned.windows import Windows
 from proxy.compaction.ports import CheckpointStore, Found, Turn
@@ -16,7 +17,7 @@ from proxy.compaction.when.measure import Estimate, Position, count_request, in_
 from proxy.compaction.when.plan import Plan
 from proxy.compaction.when.triggers import previous_model
 
-_WITHDRAWN_BYTES = 32 << 20
+_VARIANT_BYTES = 32 << 20
 
 
 class Matcher:
@@ -27,9 +28,7 @@ class Matcher:
         self._windows = windows
         self._support = support
         self._wrappers = wrappers
-        self._withdrawn: LRUCache[tuple[str, bool], Checkpoint] = LRUCache(
-            _WITHDRAWN_BYTES, getsizeof=_memory
-        )
+        self._variants: LRUCache[str, Checkpoint] = LRUCache(_VARIANT_BYTES, getsizeof=_memory)
         # Sizes of the outputs that we relayed, for clients that send back only a reference.
         self.output_sizes: FIFOCache[tuple[str, str], int] = FIFOCache(100_000)
 
@@ -59,18 +58,26 @@ class Matcher:
         return self.output_sizes.get((turn.scope.tenant, item_id))
 
     async def _position(self, turn: Turn, found: Found) -> Position:
-        checkpoint = in_force(turn, found)
-        if not checkpoint or not checkpoint.declaration:
-            return Position.of(turn, found, checkpoint)
-        if offer := await self._support.offer(turn):
-            return Position.of(turn, found, checkpoint, offer)
-        # The client's own compaction must fit the window, and nothing can be compacted for it.
-        key = (checkpoint.id, not turn.is_parting)
-        if not (plain := self._withdrawn.get(key)):
-            plain = await asyncio.to_thread(withdrawn, checkpoint, turn.history, self._wrappers, key[1])
-            self._withdrawn[key] = plain
-        return Position.of(turn, found, plain)
+        checkpoint, offer, takes_breakpoints = in_force(turn, found), None, None
+        if checkpoint and checkpoint.declaration and not (offer := await self._support.offer(turn)):
+            # The client's own compaction must fit the window, and nothing can be compacted for it.
+            restores = not turn.is_parting
+            make = partial(withdrawn, checkpoint, turn.history, self._wrappers, restores)
+            checkpoint = await self._variant(f"{checkpoint.id} withdrawn {restores}", make)
+        if checkpoint and checkpoint.has_breakpoints:
+            takes_breakpoints = await self._support.takes_breakpoints(turn)
+            if takes_breakpoints is False:
+                make = partial(without_breakpoints, checkpoint, self._wrappers)
+                checkpoint = await self._variant(f"{checkpoint.id} bare", make)
+        position = Position.of(turn, found, checkpoint, offer)
+        position.tries_breakpoints = bool(checkpoint and checkpoint.has_breakpoints and not takes_breakpoints)
+        return position
+
+    async def _variant(self, key: str, make: Callable[[], Checkpoint]) -> Checkpoint:
+        if not (variant := self._variants.get(key)):
+            variant = self._variants[key] = await asyncio.to_thread(make)
+        return variant
 
 
 def _memory(checkpoint: Checkpoint) -> int:
-    return min(_WITHDRAWN_BYTES, 8000 + len(checkpoint.replacement))
+    return min(_VARIANT_BYTES, 8000 + len(checkpoint.replacement))

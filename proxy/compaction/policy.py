@@ -64,6 +64,7 @@ class Policy(Section, frozen=True):
     prepare_at: Annotated[float, Meta(ge=0.5, le=1)] = 0.85
     new_window_tool: str = ""
     recall: bool = True
+    trim: bool = True
 
     user_message_tokens: Count = 20_000
     remote_message_tokens: Count = 64_000

@@ -1,5 +1,6 @@
 """What compaction needs from the world, and the request as compaction sees it."""
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
@@ -10,7 +11,9 @@ from proxy.history.outline import History
 from proxy.responses.reply import Reply, Usage
 from proxy.responses.wire import Json
 
-Feature = Literal["trigger", "compact", "context_management", "additional_tools", "function_tools"]
+Feature = Literal[
+    "trigger", "compact", "context_management", "additional_tools", "function_tools", "breakpoints"
+]
 # Counts so many bytes as in flight, even once the request has gone, until its result is called.
 Pin = Callable[[int], Callable[[], None]]
 _NO_SETTINGS = Model()
@@ -48,9 +51,11 @@ class Turn:
     label: str
     cohort: str
     pin: Pin
+    clock: Callable[[], float] = time.time
     may_recall: bool = False  # nothing about the request rules the tool out
+    may_trim: bool = False  # if the provider takes the tool
     is_parting: bool = False  # the client is about to replace its history with a compaction of its own
-    refused: tuple[Feature, ...] = ()  # the ways of declaring the tool that earlier tries were refused with
+    refused: tuple[Feature, ...] = ()  # what we had added to the earlier tries that were refused
 
     def settings_of(self, model: str) -> Model:
         return self.models.get(model, _NO_SETTINGS)

@@ -33,6 +33,7 @@ class Report(Struct, kw_only=True):
     phase: str
     strategy: str
     status: str = "started"
+    why: str = ""  # in words, for a cut that was made because it paid
     error: str = ""
     model_fallback: str = ""  # "succeeded" or "failed", if the previous model could not compact
     prepared: bool = False
@@ -48,6 +49,7 @@ class Report(Struct, kw_only=True):
     dropped: dict[str, int] = {}
     context_window: int = 0
     generation: int = field(default=0, name="window")  # how many compactions the branch has had
+    trims: int = 0  # how many of those lost nothing
     generation_id: str = field(default="", name="window_id")
     previous_generation_id: str = field(default="", name="previous_window_id")
     first_generation_id: str = field(default="", name="first_window_id")
@@ -89,6 +91,8 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     declaration: bytes = b""  # the recall tool, which goes upstream with the replacement
     declaration_tokens: int = 0  # part of `replacement_tokens`
     declared_at: int = 0  # the offset in `replacement` where an item that declares it belongs
+    tally: Tally | None = None  # where the branch may be trimmed
+    has_breakpoints: bool = False  # of ours
     # Set if this holds hidden steps. It then covers no history, but the response that follows `fingerprint`:
     # for each item that the client was shown, its id and a digest of what it says.
     shown: tuple[tuple[str, bytes], ...] = ()
@@ -96,6 +100,14 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     @property
     def id(self) -> str:
         return self.report.id
+
+
+class ShadowTrims(Struct, frozen=True, gc=False):
+    """What trimming would have done to a branch in shadow mode."""
+
+    tally: Tally | None = None
+    tokens_saved: int = 0
+    rewritten: int | None = None  # by a trim at this request
 
 
 class Mark(Struct, frozen=True, kw_only=True, gc=False):
@@ -114,3 +126,5 @@ class Mark(Struct, frozen=True, kw_only=True, gc=False):
     model: str
     comp_hash: str
     recorded_as: str = ""  # the response under which this input was recorded
+    time: float = 0  # of the reply
+    shadow: ShadowTrims | None = None

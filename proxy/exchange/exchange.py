@@ -10,7 +10,7 @@ from proxy import faults
 from proxy.accounting.books import Books
 from proxy.compaction.learned.support import Support
 from proxy.compaction.learned.windows import Windows
-from proxy.compaction.when.offer import Offer
+from proxy.compaction.ports import Feature
 from proxy.exchange.chains.resolve import Resolver
 from proxy.exchange.modes import splicing
 from proxy.exchange.modes.held import HeldHistory
@@ -23,11 +23,11 @@ from proxy.exchange.recalling import Recaller, with_joiner
 from proxy.exchange.request import Arrival, Request
 from proxy.exchange.settling import Settler
 from proxy.exchange.steps import Attempt, Managed, Step
+from proxy.exchange.suspects import suspect_among_ours
 from proxy.history.outline import History
 from proxy.recall.joining import Joiner
 from proxy.responses import wire
-from proxy.responses.errors import ProviderError, Refusal
-from proxy.responses.items import RECALL_TOOL
+from proxy.responses.errors import Refusal
 from proxy.responses.reply import Reply
 
 _MAX_RETRIES = 3
@@ -155,14 +155,16 @@ class Exchange:
         request = replace(request, refusals=(*request.refusals, reply))
         if request.asked and (lacking := request.asked.refused_by(reply)):
             return await self._without_the_feature(replace(request, asked=lacking), lacking)
-        if (offer := managed.plan.position.offer) and _may_refuse(offer, reply.error):
-            return await self._without_the_form(request, offer, managed.plan.compacted)
+        if suspect := suspect_among_ours(managed.plan, reply.error):
+            return await self._without_ours(request, suspect, managed.plan.compacted)
         step = await mode.again(replace(managed, request=request), cause) if cause else None
         return await self._step(step) if step else None
 
-    async def _without_the_form(self, request: Request, offer: Offer, has_compacted: bool) -> Step:
+    async def _without_ours(self, request: Request, suspect: Feature, has_compacted: bool) -> Step:
         """Nothing is learned until a try is accepted: the fault may be the client's."""
-        turn = replace(request.turn, refused=(*request.turn.refused, offer.form))
+        # If it did not help to leave out the breakpoints, they get another try.
+        refused = [feature for feature in request.turn.refused if feature != "breakpoints"]
+        turn = replace(request.turn, refused=(*refused, suspect))
         step = await self._step(replace(request, turn=turn))
         if not (has_compacted and step.managed):
             return step
@@ -174,12 +176,6 @@ class Exchange:
         if isinstance(step, Attempt):
             return step if step.managed.request.resolved.is_whole or lacking.is_ours else None
         return step if lacking.confirm_by_serving(step.managed.plan.checkpoint) else None
-
-
-def _may_refuse(offer: Offer, error: ProviderError | None) -> bool:
-    if not error or not error.may_be_unsupported:
-        return False
-    return not offer.is_proven or RECALL_TOOL in error.message or offer.form in error.message
 
 
 def _reconsider(managed: Managed, reply: Reply) -> None:

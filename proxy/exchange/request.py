@@ -1,10 +1,14 @@
 """A request as it arrived, and all that is known of it so far. Each step makes a new value."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from proxy.compaction.policy import Policy
 from proxy.compaction.ports import Pin, Turn
 from proxy.compaction.records import Scope
+from proxy.compaction.strategies.table import AUTO
+from proxy.compaction.strategies.trim import TRIM
 from proxy.config import Config
 from proxy.exchange.caller import Caller, as_label, cohort_of
 from proxy.exchange.chains.resolve import LocalLinks, Resolved
@@ -32,6 +36,7 @@ class Arrival:
     has_unseen_input: Callable[[], bool] = bool  # whether the response also got input that is in no request
     # Asked before each further hop, with the response's id: the client may have steered or cancelled.
     may_go_on: Callable[[str], bool] = lambda response_id: True
+    clock: Callable[[], float] = time.time
 
 
 @dataclass(slots=True, frozen=True)
@@ -54,10 +59,20 @@ class Request:
         scope = Scope(caller.tenant, family, caller.account(label))
         cohort = cohort_of(policy, scope.conversation)
         turn = Turn(
-            history, scope, model, policy, config.models, arrival.upstream, label, cohort, arrival.pin
+            history,
+            scope,
+            model,
+            policy,
+            config.models,
+            arrival.upstream,
+            label,
+            cohort,
+            arrival.pin,
+            arrival.clock,
         )
         turn.is_parting = arrival.visit.route == "compact" or history.asks_for_compaction
         turn.may_recall = policy.recall and not turn.is_parting and _suits_recall(resolved)
+        turn.may_trim = turn.may_recall and _wants_trims(policy, history)
         return cls(arrival, resolved, turn)
 
     @property
@@ -85,3 +100,10 @@ def _suits_recall(resolved: Resolved) -> bool:
     body = resolved.sent
     is_unattended = body.get("background") is True or body.get("context_management")
     return not (is_unattended or resolved.conversation_id or resolved.history.has_own_recall)
+
+
+def _wants_trims(policy: Policy, history: History) -> bool:
+    """Unasked, only for an agent whose model is free to choose a tool."""
+    if policy.strategy != AUTO:
+        return policy.strategy == TRIM.name
+    return policy.trim and history.has_tools and history.body.get("tool_choice") in (None, "auto", "required")

@@ -60,7 +60,9 @@ class Settler:
             self._confirm(managed, reply)
         if request.route == "input_tokens":
             return None
-        entry = entry_of(turn, plan)
+        entry, has_recalled = entry_of(turn, plan), any(map(is_recall, reply.output))
+        if has_recalled:
+            entry = msgspec.structs.replace(entry, has_recalled=True)
         unseen = resolved.parent.tokens if resolved.parent and not turn.scope.family else 0
         if request.route == "compact" or not (reply.was_accepted or is_running):
             # A model that began to answer is billed, even if the stream never said for how much.
@@ -72,9 +74,7 @@ class Settler:
             return None
 
         # A response that recalls may end under another id, or not at all.
-        is_recorded = Recorder.of(self.chains, request).may_store_content and not any(
-            map(is_recall, reply.output)
-        )
+        is_recorded = Recorder.of(self.chains, request).may_store_content and not has_recalled
         usage = await self.learner.accepted(
             turn,
             plan,
@@ -109,7 +109,9 @@ class Settler:
             written = await asyncio.to_thread(lambda: sum(measure_item(item).tokens for item in reply.output))
             usage = Usage(sent, output=written, estimated=True)
         if usage:
-            self.books.hop(turn, usage)
+            self.books.hop(
+                turn, usage, is_answer=reply.was_accepted and not any(map(is_recall, reply.output))
+            )
         return usage if reply.was_accepted else None
 
     def _confirm(self, managed: Managed, reply: Reply) -> None:
@@ -123,6 +125,8 @@ class Settler:
             self.support.learn(turn.provider, turn.model, form, False)
         if offer and not offer.is_proven:
             self.support.learn(turn.provider, turn.model, offer.form, True)
+        if managed.plan.position.tries_breakpoints:
+            self.support.learn(turn.provider, turn.model, "breakpoints", True)
 
     async def _record(self, managed: Managed, link: Link, output: list[Json]) -> None:
         request, position = managed.request, managed.plan.position

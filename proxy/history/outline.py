@@ -26,12 +26,14 @@ class Outline:
     leading_digest: bytes = b""
     last_opaque: int = -1  # the newest item that may cost more tokens than it has bytes
     has_own_recall: bool = False  # an item declares a tool with the name of ours
+    has_tools: bool = False  # an item declares any
 
     def extended(self, body: Body, wrappers: tuple[str, ...]) -> "Outline":
         """The outline of `body`, whose first items are the ones outlined here."""
         kinds, prints = bytearray(), bytearray()
         leading, leading_digest, last_opaque = self.leading, self.leading_digest, self.last_opaque
-        state, has_own_recall = self.prints[-SIZE:] or _START, self.has_own_recall
+        state = self.prints[-SIZE:] or _START
+        has_own_recall, has_tools = self.has_own_recall, self.has_tools
         for index in range(len(self.kinds), len(body.ends)):
             value = wire.loads(body.item(index))
             item = wire.as_object(value)
@@ -39,7 +41,8 @@ class Outline:
             kinds.append(kind)
             if _is_opaque(item):
                 last_opaque = index
-            has_own_recall = has_own_recall or ("tools" in item and names_recall(item["tools"]))
+            if tools := item.get("tools"):
+                has_own_recall, has_tools = has_own_recall or names_recall(tools), True
             if kind is Kind.CONTEXT and index == leading:
                 leading += 1
                 leading_digest = fingerprint.extend(self.key, leading_digest, value)
@@ -55,6 +58,7 @@ class Outline:
             leading_digest,
             last_opaque,
             has_own_recall,
+            has_tools,
         )
 
 
@@ -90,6 +94,12 @@ class History:
         """The client, which may be another proxy like this one, has a tool with the name of ours."""
         is_named = self.body.data.find(_RECALL_TOOL, *self.body.fields.get("tools", (0, 0))) >= 0
         return self.outline.has_own_recall or (is_named and names_recall(self.body.get("tools")))
+
+    @property
+    def has_tools(self) -> bool:
+        return (
+            self.outline.has_tools or self.body.data.find(b"{", *self.body.fields.get("tools", (0, 0))) >= 0
+        )
 
     def fingerprint(self, count: int) -> bytes:
         """Of the first `count` items, which must reach past the leading context."""

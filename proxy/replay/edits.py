@@ -8,6 +8,8 @@ from proxy.history.quotes import quoted_lines
 from proxy.responses.body import Body
 from proxy.responses.wire import Json
 
+ASKING_TOKENS = 40  # of a call that only reads
+
 
 @dataclass(slots=True, frozen=True)
 class Edits:

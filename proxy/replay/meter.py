@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from proxy.compaction.keep.breakpoints import has_breakpoint
-from proxy.compaction.when.caches import Cache
+from proxy.compaction.when.caches import TYPICAL_CACHE, Cache
 from proxy.history.tokens import count_field, measure_item
 from proxy.responses import wire
 from proxy.responses.body import Body
@@ -15,7 +15,6 @@ from proxy.responses.items import Kind, classify, type_of
 from proxy.responses.reply import Usage
 from proxy.responses.wire import Json, as_list, as_object
 
-CACHE_MINUTES = 10
 _LEAST_CACHED_TOKENS = 1024
 _CACHE_BLOCK_TOKENS = 128
 _CONTEXT_FIELDS = ("instructions", "tools", "text")
@@ -57,16 +56,7 @@ class Meter:
         self._sizes = {} if sizes is None else sizes
         self._parts: dict[int, _Part] = {}
 
-    def usage(
-        self,
-        request: Body,
-        now: float,
-        *,
-        output: int,
-        bills_writes: bool = False,
-        cache: Cache | None = None,
-    ) -> Usage:
-        """With no `cache`, any shared prefix hits, and `bills_writes` says whether a miss is a write."""
+    def usage(self, request: Body, now: float, *, output: int, cache: Cache = TYPICAL_CACHE) -> Usage:
         fields = [bytes(request.raw(name)) for name in _CONTEXT_FIELDS if name in request.fields]
         parts = [self._part(raw, is_item=False) for raw in fields]
         parts += [self._part(raw, is_item=True) for raw in wire.split(bytes(request.run()))]
@@ -76,11 +66,11 @@ class Meter:
         for part in parts:
             prefixes.append(hash((prefixes[-1], part.identity)))
         tokens = sizes[-1]
-        if tokens < _LEAST_CACHED_TOKENS or (cache and cache.kind == "none"):
+        if tokens < _LEAST_CACHED_TOKENS or cache.kind == "none":
             return Usage(tokens, output=output)
 
         options = as_object(request.get("prompt_cache_options"))
-        at_breakpoints = cache is not None and not cache.hits_any_prefix
+        at_breakpoints = not cache.hits_any_prefix
         if at_breakpoints:
             readable, written = _breakpoints(parts, is_implicit=options.get("mode") != "explicit")
         else:
@@ -89,14 +79,11 @@ class Meter:
         self._cache.keep([prefixes[at] for at in (hit, *written)], now, self._seconds(cache))
         cached = sizes[hit] if sizes[hit] >= _LEAST_CACHED_TOKENS else 0
         cached -= 0 if at_breakpoints else cached % _CACHE_BLOCK_TOKENS
-        is_billed = cache.write > 1 if cache else bills_writes
-        paid = max(0, sizes[max(written, default=0)] - cached) if is_billed else 0
+        paid = max(0, sizes[max(written, default=0)] - cached) if cache.write > 1 else 0
         return Usage(tokens, cached, paid, output, cache_write_12h=paid if options.get("ttl") == "12h" else 0)
 
-    def _seconds(self, cache: Cache | None) -> float:
-        if self._minutes is not None:
-            return self._minutes * 60
-        return cache.seconds if cache else CACHE_MINUTES * 60
+    def _seconds(self, cache: Cache) -> float:
+        return cache.seconds if self._minutes is None else self._minutes * 60
 
     def _part(self, raw: bytes, *, is_item: bool) -> _Part:
         key = hash(raw)

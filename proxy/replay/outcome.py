@@ -1,19 +1,39 @@
-"""What a replay found, for one limit: in one file, or summed over several."""
+"""What a replay found, for one trial: in one file, or summed over several."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import msgspec
 from msgspec import Struct
 
 from proxy.store.accounts import Point
 
+_SETTINGS = ("limit", "strategy", "trim")
+_PEAKS = ("peak_context_tokens", "worst_ratio")
+
+
+class Trial(NamedTuple):
+    """The settings of one run."""
+
+    limit: int
+    trim: bool
+
 
 class Figures(Struct, kw_only=True):
     limit: int
+    strategy: str
+    trim: bool  # whether it may trim
     calls: int = 0
     compactions: int = 0
+    trims: int = 0
+    summaries: int = 0  # that were paid for, used or not
+    baseline_summaries: int = 0
+    recalls: int = 0
+    edits: int = 0  # that quote lines of the history
+    edits_out_of_view: int = 0
+    baseline_edits_out_of_view: int = 0
+    worst_ratio: float = 0  # of cost to baseline, had a file ended at any of its calls
     peak_context_tokens: int = 0
-    # Tokens and costs include the side calls of compaction.
+    # Tokens and costs include side calls and recalls.
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -39,9 +59,11 @@ class Figures(Struct, kw_only=True):
 
 
 def summed(parts: Sequence[Figures]) -> Figures:
-    sums = {name: sum(getattr(part, name) for part in parts) for name in Figures.__struct_fields__}
-    peak = max(part.peak_context_tokens for part in parts)
-    return msgspec.structs.replace(Figures(**sums), limit=parts[0].limit, peak_context_tokens=peak)
+    def combined(name: str) -> Any:
+        values = [getattr(part, name) for part in parts]
+        return values[0] if name in _SETTINGS else max(values) if name in _PEAKS else sum(values)
+
+    return Figures(**{name: combined(name) for name in Figures.__struct_fields__})
 
 
 class Course(Struct):
@@ -52,7 +74,7 @@ class Course(Struct):
 
 
 class Run(Struct):
-    """One file under one limit."""
+    """One file in one trial."""
 
     figures: Figures
     courses: list[Course] = []
@@ -68,5 +90,5 @@ class FileOutcome(Struct, kw_only=True):
 
 
 def totals(outcomes: Sequence[FileOutcome]) -> list[Figures]:
-    by_limit = zip(*(outcome.runs for outcome in outcomes), strict=True)
-    return [summed([run.figures for run in runs]) for runs in by_limit]
+    by_trial = zip(*(outcome.runs for outcome in outcomes), strict=True)
+    return [summed([run.figures for run in runs]) for runs in by_trial]

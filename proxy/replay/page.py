@@ -2,7 +2,7 @@
 
 from proxy.pages import render
 from proxy.pages.chart import render_chart
-from proxy.replay.report import HEADINGS, Report, description_of, notes_on, row_of
+from proxy.replay.report import HEADINGS, Report, description_of, notes_on, row_of, strategy_of
 
 
 def page_of(report: Report) -> str:
@@ -15,6 +15,7 @@ def page_of(report: Report) -> str:
             "charts": [
                 {
                     "limit": f"{run.figures.limit:,}",
+                    "strategy": strategy_of(run.figures),
                     "conversation": number if len(run.courses) > 1 else 0,
                     "drawing": render_chart(course.points, course.compaction_times),
                 }

@@ -1,8 +1,9 @@
 """The provider in a replay."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from proxy.compaction.ports import Feature
+from proxy.compaction.when.caches import TYPICAL_CACHE, Cache
 from proxy.replay import stand_ins
 from proxy.replay.meter import Meter
 from proxy.responses import wire
@@ -16,17 +17,19 @@ class SimulatedProvider:
     meter: Meter
     # How things stand at the call being replayed:
     now: float = 0
-    bills_writes: bool = False
+    cache: Cache = TYPICAL_CACHE
     summary_tokens: int = 0
+    compactions: set[str] = field(default_factory=set)  # the ids of those that made a call
 
     url: str = "simulated"
     is_trusted: bool = True
 
     def configured_support(self, feature: Feature) -> bool | None:
         """So `auto` comes to `summary`, whose result can be read. A named strategy is tried anyway."""
-        return feature == "additional_tools"
+        return feature in ("additional_tools", "breakpoints")
 
     async def call(self, route: str, body: bytes, metadata: Json, seconds: float) -> Reply:
+        self.compactions.add(wire.as_text(metadata.get("id")))
         if wire.as_text(metadata.get("strategy")).startswith("remote"):
             item = stand_ins.compaction_item(self.summary_tokens, hash(body))
         else:
@@ -35,7 +38,7 @@ class SimulatedProvider:
         return Reply(state="completed", usage=usage, output=[item], has_begun=True)
 
     def usage(self, request: Body, output_tokens: int) -> Usage:
-        return self.meter.usage(request, self.now, output=output_tokens, bills_writes=self.bills_writes)
+        return self.meter.usage(request, self.now, output=output_tokens, cache=self.cache)
 
     def trust(self) -> None:
         pass

@@ -13,6 +13,9 @@ HEADINGS = (
     "Limit",
     "Compactions",
     "Peak context",
+    "Strategy",
+    "Summaries",
+    "Edits out of view",
     "Input tokens",
     "Cost",
     "Baseline",
@@ -26,7 +29,7 @@ _NONE = "-"
 class Report:
     outcomes: Sequence[FileOutcome]
     strategy: str
-    cache_minutes: int
+    cache_minutes: int | None
     warnings: list[str]
 
     @property
@@ -36,18 +39,23 @@ class Report:
     @property
     def caveats(self) -> list[str]:
         size = max(stand_ins.summary_size(figures.limit) for figures in self.totals)
+        lifetime = (
+            "as each model's is documented" if self.cache_minutes is None else f"{self.cache_minutes} minutes"
+        )
         caveats = [
             f"Summaries are stand-ins of up to {size:,} tokens that name no file, and the agent is assumed "
-            "to act the same after a cut. A real one may read files again, which costs more.",
+            "to act the same after a cut. It is charged a recall, or else a second read, whenever an edit "
+            "quotes lines that are out of view. A real one may look back more often, which costs more.",
             "Costs are estimates at list prices, and include compaction itself. The provider and its prompt "
-            f"cache ({self.cache_minutes} minutes) are simulated.",
-            "The baseline is a client that compacts by itself near its window. Ratio is cost over baseline.",
+            f"cache ({lifetime}) are simulated.",
+            "The baseline is a client that compacts by itself near its window, and reads again likewise. "
+            "Its figures are in brackets. Ratio is cost over baseline.",
             f"Paths in view: of the file paths from before a cut that the agent used in the next "
             f"{paths.CALLS_AFTER_CUT} model calls, those that the compacted request still named.",
         ]
         if self.strategy == "auto":
             caveats.append(
-                "Strategy auto is replayed as summary. Live, it prefers the provider's own compaction "
+                "Where it does not trim, strategy auto is replayed as summary. Live, it prefers the provider's own compaction "
                 "where there is one."
             )
         if self.strategy.startswith("remote"):
@@ -94,12 +102,21 @@ def notes_on(outcome: FileOutcome) -> list[str]:
     return notes
 
 
+def strategy_of(figures: Figures) -> str:
+    return "auto, no trims" if figures.strategy == "auto" and not figures.trim else figures.strategy
+
+
 def row_of(figures: Figures) -> tuple[str, ...]:
     tokens, ratio, in_view = _short(figures.input_tokens), figures.cost_ratio, figures.paths_ratio
     return (
         f"{figures.limit:,}",
         f"{figures.compactions:,}",
         f"{figures.peak_context_tokens:,}",
+        strategy_of(figures),
+        f"{figures.summaries:,} ({figures.baseline_summaries:,})",
+        f"{figures.edits_out_of_view}/{figures.edits} ({figures.baseline_edits_out_of_view})"
+        if figures.edits
+        else _NONE,
         tokens,
         _dollars(figures.cost_usd) if figures.is_priced else _NONE,
         _dollars(figures.baseline_cost_usd)
@@ -119,6 +136,7 @@ def _as_json(figures: Figures) -> dict[str, Any]:
         values
         | money
         | {"cost_ratio": _rounded(figures.cost_ratio), "paths_ratio": _rounded(figures.paths_ratio)}
+        | {"worst_ratio": figures.worst_ratio if figures.is_priced else None}
     )
 
 

@@ -19,7 +19,10 @@ from proxy.accounting.bill import Sawtooth
 from proxy.accounting.prices import cost, prices_of
 from proxy.app import RequestPath
 from proxy.compaction.learned.windows import ASSUMED_WINDOW
-from proxy.compaction.policy import Hook, Model
+from proxy.compaction.policy import Hook, Model, Prices
+from proxy.compaction.strategies.table import AUTO
+from proxy.compaction.strategies.trim import TRIM
+from proxy.compaction.when.caches import cache_of
 from proxy.compaction.when.plan import Plan
 from proxy.config import DEFAULT_UPSTREAM, Config
 from proxy.exchange.admission import Ticket
@@ -28,10 +31,12 @@ from proxy.exchange.destination import find_destination
 from proxy.exchange.request import Arrival
 from proxy.exchange.steps import Attempt
 from proxy.exchange.visit import Visit
+from proxy.history.outline import History
 from proxy.replay import paths, sizes, stand_ins
 from proxy.replay.meter import Meter
-from proxy.replay.outcome import Course, Figures, FileOutcome, Run
+from proxy.replay.outcome import Course, Figures, FileOutcome, Run, Trial
 from proxy.replay.provider import SimulatedProvider
+from proxy.replay.rereading import BaselineView, Rereader
 from proxy.replay.transcript import Call, Transcript
 from proxy.replay.transport import ReplayTransport
 from proxy.responses import wire
@@ -55,20 +60,20 @@ async def replay_file(
     name: str,
     transcript: Transcript,
     config: Config,
-    limits: list[int],
-    cache_minutes: float,
+    trials: list[Trial],
+    cache_minutes: float | None,
     on_call: Callable[[], None],
 ) -> FileOutcome:
     token_counts: dict[int, int] = {}
     runs = []
-    for limit in limits:
+    for trial in trials:
         async with contextlib.AsyncExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="compaction-proxy-replay-")))
             # The secret is never written, so nothing in the store can be read once we end.
             store = Store(str(folder / "store.db"), secret=os.urandom(32).hex(), seconds=_PATIENCE_SECONDS)
             await store.open()
             stack.push_async_callback(store.close)
-            simulation = _Simulation(transcript, config, limit, store, Meter(cache_minutes, token_counts))
+            simulation = _Simulation(transcript, config, trial, store, Meter(cache_minutes, token_counts))
             faults.listeners.append(simulation.note_fault)
             stack.callback(faults.listeners.remove, simulation.note_fault)
             runs.append(await simulation.run(on_call))
@@ -93,7 +98,7 @@ async def _run_no_hook(hook: Hook, event: Json) -> str:
 
 class _Simulation:
     def __init__(
-        self, transcript: Transcript, config: Config, limit: int, store: Store, meter: Meter
+        self, transcript: Transcript, config: Config, trial: Trial, store: Store, meter: Meter
     ) -> None:
         self._transcript, self._config = transcript, config
         # No client waits, and a whole file's history may be one request.
@@ -106,7 +111,12 @@ class _Simulation:
         self._path = RequestPath(unbounded, store, _run_no_hook)
         self._provider = SimulatedProvider(meter)
         self._tools = sizes.unrecorded_tools(transcript)
-        self._figures = Figures(limit=limit)
+        policy = config.policy
+        trims = policy.recall and (trial.trim if policy.strategy == AUTO else policy.strategy == TRIM.name)
+        self._trial, self._figures = trial, Figures(limit=trial.limit, strategy=policy.strategy, trim=trims)
+        self._rereaders: defaultdict[int, Rereader] = defaultdict(Rereader)
+        self._baselines: defaultdict[int, BaselineView] = defaultdict(BaselineView)
+        self._rereading = self._baseline_rereading = 0.0  # dollars
         self._courses: defaultdict[int, Course] = defaultdict(Course)
         self._notes: dict[str, None] = {}
         if not transcript.has_times:
@@ -124,19 +134,29 @@ class _Simulation:
                 self._mishaps[f"A call is left out, as {_WHY_REFUSED.get(refusal.code, refusal.code)}"] += 1
             # A checkpoint that is prepared in the background is ready by the next call.
             await self._path.jobs.tasks.finish(_PATIENCE_SECONDS)
+            self._read_the_books()
             await asyncio.sleep(0)  # for Ctrl-C
             on_call()
         await self._path.tasks.finish(_PATIENCE_SECONDS)
-        figures, books = self._figures, self._path.books.totals
-        figures.compactions = int(books["compactions"])
-        figures.input_tokens = int(books["input"] + books["compaction_input"])
-        figures.cached_tokens = int(books["cached"] + books["compaction_cached"])
-        figures.output_tokens = int(books["output"] + books["compaction_output"])
-        figures.cost_usd = books["cost"] + books["compaction_cost"]
-        figures.compaction_cost_usd = books["compaction_cost"] + books["cache_miss_cost"]
-        figures.baseline_cost_usd = books["baseline_cost"]
+        self._figures.baseline_summaries = sum(view.compactions for view in self._baselines.values())
         mishaps = [f"{text}: {count:,} times." for text, count in self._mishaps.items()]
-        return Run(figures, list(self._courses.values()), [*self._notes, *mishaps])
+        return Run(self._figures, list(self._courses.values()), [*self._notes, *mishaps])
+
+    def _read_the_books(self) -> None:
+        figures, books = self._figures, self._path.books.totals
+
+        def with_overheads(name: str) -> float:
+            return books[name] + books[f"compaction_{name}"] + books[f"recall_{name}"]
+
+        figures.compactions, figures.trims = int(books["compactions"]), int(books["trims"])
+        figures.summaries, figures.recalls = len(self._provider.compactions), int(books["recalls"])
+        figures.input_tokens = int(with_overheads("input"))
+        figures.cached_tokens = int(with_overheads("cached"))
+        figures.output_tokens = int(with_overheads("output"))
+        figures.cost_usd = with_overheads("cost") + self._rereading
+        figures.compaction_cost_usd = books["compaction_cost"] + books["cache_miss_cost"]
+        figures.baseline_cost_usd = books["baseline_cost"] + self._baseline_rereading
+        figures.worst_ratio = max(figures.worst_ratio, figures.cost_ratio or 0)
 
     async def _replay(self, index: int, call: Call) -> None:
         path, provider, config = self._path, self._provider, self._config_for(call.model)
@@ -147,23 +167,26 @@ class _Simulation:
         ) is None:
             raise Refusal(400, "unreadable", "")
         prices = prices_of(call.model, config.models)
-        provider.now, provider.bills_writes = call.time, bool(prices and prices.cache_write is not None)
+        provider.now, provider.cache = call.time, cache_of(call.model, config.models, history.body)
         provider.summary_tokens = self._summary_tokens(call.model, config)
 
         visit = Visit(path.books, "replay", config.policy.team, "responses")
         output = [wire.load_object(node.raw) for node in call.output]
-        transport = ReplayTransport(provider, history.body, output, sizes.output_tokens(call))
-        arrival = Arrival(history, caller, provider, config, visit, Ticket(path.admission).pin)
+        transport = ReplayTransport(provider, history, output, sizes.output_tokens(call))
+        arrival = Arrival(
+            history, caller, provider, config, visit, Ticket(path.admission).pin, clock=lambda: call.time
+        )
         step = await path.driver.drive(await path.exchange.begin(arrival), path.exchange, transport, visit)
         if isinstance(step, Attempt) and step.managed:
             self._figures.unpriced_calls += not prices
             self._observe(call, step.managed.plan, transport.usage)
+            self._charge_edits(call, history, output, step.managed.plan, transport, prices)
             if step.managed.plan.compacted:
                 self._count_paths(index, history.body.data, transport.sent.data)
 
     def _config_for(self, model: str) -> Config:
         rule = self._config.rule_for(model, DEFAULT_UPSTREAM, ("",), {})
-        policy = replace(rule.policy if rule else self._config.policy, limit=self._figures.limit)
+        policy = replace(rule.policy if rule else self._config.policy, **self._trial._asdict())
         # A cap is on one day's spending, and a replay spends every day's at once.
         policy = replace(
             policy, mode="on", percent=100, record=False, spend_cap_tokens=None, spend_cap_usd=None
@@ -197,6 +220,31 @@ class _Simulation:
                 f"caps the limit at {plan.limits.limit:,}.{remedy}"
             )
             self._notes[note] = None
+
+    def _charge_edits(
+        self,
+        call: Call,
+        history: History,
+        output: list[Json],
+        plan: Plan,
+        transport: ReplayTransport,
+        prices: Prices | None,
+    ) -> None:
+        figures, edits, size = self._figures, transport.edits, transport.usage.input
+        has_read = transport.has_recalled
+        if not has_read:
+            rereader = self._rereaders[call.conversation]
+            has_read, dollars = rereader.charge(edits, history, plan.generation, size, prices)
+            self._rereading += dollars
+        figures.edits += edits.count
+        figures.edits_out_of_view += edits.out_of_view * has_read
+        client, whole = Sawtooth.of_client(plan.window.tokens), size + max(0, plan.tokens_saved)
+        if whole > size:  # Otherwise the two are the same request.
+            unseen, dollars = self._baselines[call.conversation].charge(
+                history, output, client, whole, prices
+            )
+            figures.baseline_edits_out_of_view += unseen
+            self._baseline_rereading += dollars
 
     def _count_paths(self, index: int, whole: bytes, sent: bytes) -> None:
         calls = self._transcript.calls

@@ -5,15 +5,20 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from proxy.exchange.ports import Head
+from proxy.history.handles import handles_of
+from proxy.history.outline import History
+from proxy.replay.edits import ASKING_TOKENS, Edits, edits_in
 from proxy.replay.provider import SimulatedProvider
 from proxy.responses import wire
 from proxy.responses.amend import written_response
-from proxy.responses.body import Body, read_body
+from proxy.responses.body import read_body
 from proxy.responses.errors import Refusal
+from proxy.responses.items import RECALL_TOOL
 from proxy.responses.reply import Reply, Usage
 from proxy.responses.wire import Json
 
 T = TypeVar("T")
+_DECLARED = b'"name":"%s"' % RECALL_TOOL.encode()
 
 
 @dataclass(slots=True)
@@ -36,16 +41,35 @@ class _Document:
 
 
 class ReplayTransport:
-    usage: Usage  # of the last try
+    """Before an edit that quotes lines which are out of view, the model recalls them if it can."""
 
-    def __init__(self, provider: SimulatedProvider, request: Body, output: list[Json], tokens: int) -> None:
-        self._provider, self._request, self._output, self._tokens = provider, request, output, tokens
-        self.sent = request
+    usage: Usage  # of the first hop
+    edits: Edits
+    has_recalled = False
+
+    def __init__(
+        self, provider: SimulatedProvider, history: History, output: list[Json], tokens: int
+    ) -> None:
+        self._provider, self._history, self._output, self._tokens = provider, history, output, tokens
+        self.sent = history.body
 
     async def send(self, body: bytes | None) -> _Document:
-        self.sent = self._request if body is None else read_body(body)
-        self.usage = self._provider.usage(self.sent, self._tokens)
-        return _Document(wire.dumps(written_response(self.sent.text("model"), self._output, self.usage, "")))
+        sent = self._history.body if body is None else read_body(body)
+        if self.has_recalled:
+            return self._reply(self._output, self._provider.usage(sent, self._tokens))
+        self.sent, self.edits = sent, edits_in(self._output, self._history.body, sent.data)
+        self.has_recalled = bool(self.edits.to_read) and _DECLARED in sent.data
+        self.usage = self._provider.usage(sent, ASKING_TOKENS if self.has_recalled else self._tokens)
+        return self._reply([self._recall()] if self.has_recalled else self._output, self.usage)
+
+    def _recall(self) -> Json:
+        handles = handles_of(self._history)
+        arguments = wire.dumps({"items": [f"#{handles[index]}" for index in self.edits.to_read]}).decode()
+        call_id = f"recall_{len(self._history)}"
+        return {"type": "function_call", "call_id": call_id, "name": RECALL_TOOL, "arguments": arguments}
+
+    def _reply(self, output: list[Json], usage: Usage) -> _Document:
+        return _Document(wire.dumps(written_response(self.sent.text("model"), output, usage, "")))
 
     async def open(self, headers: dict[str, str], *, is_edited: bool) -> None:
         pass

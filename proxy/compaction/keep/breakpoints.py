@@ -22,6 +22,10 @@ def has_breakpoint(data: wire.Bytes) -> bool:
     return _KEY.search(data) is not None
 
 
+def any_ours(items: list[Item]) -> bool:
+    return any(is_pointer(item) and has_breakpoint(item.raw) for item in items)
+
+
 def live(items: list[Item]) -> list[int]:
     """The indexes of those that the last request wrote."""
     return [index for index, item in enumerate(items) if has_breakpoint(item.raw)][-_WRITTEN:]

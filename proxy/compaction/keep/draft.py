@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from proxy.compaction.records import Tally
 from proxy.history.item import Item, total
 from proxy.responses.items import Kind
 
@@ -14,6 +15,7 @@ class Draft:
     summary: str = ""
     summary_tokens: int = 0
     clipped_tokens: int = 0  # of what should have stayed whole, but could not fit
+    tally: Tally | None = None
 
     @property
     def size(self) -> int:

@@ -62,6 +62,7 @@ def _deals(now: Situation, draft: Draft) -> Iterator[tuple[int, Deal]]:
     for start in reversed(draft.pointers):
         freed = items[start].tokens - draft.pointers[start].tokens
         hit = start if now.cache.hits_any_prefix else stops[bisect_left(stops, start + 1) - 1]
+        hit *= now.is_declared
         deal = replace(
             deal,
             freed=deal.freed + freed,

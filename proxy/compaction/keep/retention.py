@@ -98,7 +98,7 @@ def retain(scene: Scene, wishes: Wishes, budgets: Budgets, beside: int) -> Kept:
     """
     past, room = scene.past, budgets.room
     beside += total(scene.fresh)
-    choice = _Choice(scene, budgets.target - beside, budgets.ceiling - beside)
+    choice = _Choice(scene, budgets.target + scene.spare - beside, budgets.ceiling - beside)
     inputs = [i for i, item in enumerate(past) if item.kind is Kind.USER and not turns.is_reminder(item)]
     unseen_input = {i for i in range(scene.answered, len(past)) if past[i].kind is Kind.USER}
     tail = {i for i in range(scene.unseen_step, len(past)) if past[i].kind in WORK}

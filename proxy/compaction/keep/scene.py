@@ -32,6 +32,7 @@ class Scene:
     declaration: bytes = b""  # the recall tool, if the replacement is to offer it
     declaring: int = 0  # its tokens
     declared: int = 0  # the part of `fixed` that is the base's declaration
+    spare: int = 0  # tokens beyond the target that the user's messages may take
     answered: int = field(init=False)  # where the input that the model has not yet seen begins in `past`
     unseen_step: int = field(init=False)  # where the step begins whose results it has not seen, or the end
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 from proxy.compaction.keep import pointers
 from proxy.compaction.keep.in_use import still_in_use
 from proxy.compaction.when.rent import RECENT_CALLS, RECENT_TOKENS
-from proxy.history.cuts import partners
+from proxy.history.cuts import cut_points, partners
 from proxy.history.item import Item
 from proxy.responses.items import FROM_MODEL, RECALL_TOOL, Kind
 
@@ -50,6 +50,12 @@ def draft(items: list[Item], is_instruction: Callable[[Item], bool], care: float
     for index in still_in_use(items, ages, calls, list(found), room):
         del found[index]
     return Draft(items, found, ages, recent_calls, frozenset(recalls | _read_again(items, calls, found)))
+
+
+def start_of_recent(items: list[Item], care: float) -> int:
+    """Where the steps begin that no cut for economy may touch."""
+    recent = _recent(items, _ages(items), round(RECENT_CALLS * care), round(RECENT_TOKENS * care))
+    return max(at for at in cut_points(items) if at <= min(recent, default=0))
 
 
 def _ages(items: list[Item]) -> list[int]:

@@ -1,10 +1,12 @@
-"""A checkpoint for a request that cannot have the recall tool: it offers nothing that is not there."""
+"""A checkpoint without what a request cannot have: the recall tool, or our cache breakpoints."""
 
 import re
 
 import msgspec
 
 from proxy.compaction import prompts
+from proxy.compaction.keep import breakpoints
+from proxy.compaction.keep.declaring import place_among
 from proxy.compaction.keep.hidden import origins_of, replacement_of
 from proxy.compaction.records import FORMAT, Checkpoint
 from proxy.history import cuts
@@ -27,9 +29,12 @@ def withdrawn(
     items = _without_hidden_steps(replacement_of(checkpoint, wrappers))
     if restores and checkpoint.report.strategy == "trim":
         indexes = {handle: index for index, handle in enumerate(handles_of(history))}
-        items = [item if item.is_whole else _original(item, history, indexes[item.handle]) for item in items]
+        items = [
+            _original(item, history, indexes[item.handle]) if item.handle and not item.is_whole else item
+            for item in items
+        ]
     items = [_without_offer(item) for item in items]
-    name = f"{checkpoint.id}-{'restored' if restores else 'plain'}"
+    name = f"{'restored' if restores else 'plain'}-{checkpoint.id}"
     return msgspec.structs.replace(
         checkpoint,
         format=FORMAT,
@@ -40,6 +45,19 @@ def withdrawn(
         origins=origins_of(items),
         declaration=b"",
         declaration_tokens=0,
+        has_breakpoints=breakpoints.any_ours(items),
+    )
+
+
+def without_breakpoints(checkpoint: Checkpoint, wrappers: tuple[str, ...]) -> Checkpoint:
+    items, tally = breakpoints.removed(replacement_of(checkpoint, wrappers)), checkpoint.tally
+    return msgspec.structs.replace(
+        checkpoint,
+        report=msgspec.structs.replace(checkpoint.report, id=f"bare-{checkpoint.id}"),
+        replacement=run_of(items),
+        declared_at=len(run_of(items[: place_among(items)])),
+        tally=tally and msgspec.structs.replace(tally, has_breakpoint=False),
+        has_breakpoints=False,
     )
 
 

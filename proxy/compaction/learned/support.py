@@ -26,6 +26,9 @@ class Support:
                 return Offer(form, is_proven=bool(known))
         return None
 
+    async def takes_breakpoints(self, turn: Turn) -> bool | None:
+        return "breakpoints" not in turn.refused and await self.of(turn.provider, turn.model, "breakpoints")
+
     def learn(self, provider: Provider, model: str, feature: Feature, supported: bool) -> None:
         """Call a feature unsupported only once the same request has worked without it.
 

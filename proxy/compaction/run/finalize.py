@@ -5,6 +5,7 @@ from collections import Counter
 import msgspec
 from uuid_utils import uuid7
 
+from proxy.compaction.keep import breakpoints
 from proxy.compaction.keep.declaring import place_among
 from proxy.compaction.keep.hidden import origins_of
 from proxy.compaction.keep.layout import Draft
@@ -32,6 +33,7 @@ def first_report(turn: Turn, cause: Cause, scene: Scene) -> Report:
         reason=cause.reason,
         phase="standalone" if cause.trigger == "manual" else phase,
         strategy=turn.policy.strategy,
+        why=cause.why,
         prepared=cause.ahead,
         tokens_before=round((scene.fixed + scene.size) * scene.scale),
     )
@@ -74,6 +76,8 @@ def checkpoint_from(compaction: Compaction, draft: Draft, position: Position) ->
         declaration=scene.declaration,
         declaration_tokens=scene.declaring,
         declared_at=len(run_of(draft.items[: place_among(draft.items)])),
+        tally=draft.tally,
+        has_breakpoints=breakpoints.any_ours(draft.items),
         notices=notices,
         prefix_tokens=position.prefix_tokens(compaction.turn.history) if notices else 0,
     )
@@ -91,6 +95,7 @@ def _set_lineage(compaction: Compaction, base: Checkpoint | None) -> None:
     else:
         report.generation, report.previous_generation_id = 0, ""
         report.first_generation_id = report.generation_id = new_id()
+    report.trims = (base.report.trims if base else 0) + compaction.cause.trims
     if not compaction.cause.notice:
         report.generation += 1
         report.previous_generation_id, report.generation_id = report.generation_id, new_id()

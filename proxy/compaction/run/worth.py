@@ -7,7 +7,7 @@ from proxy.compaction.keep.oversized import oversized_input
 from proxy.compaction.strategies import summary
 from proxy.compaction.strategies.side_calls import Compaction
 from proxy.compaction.strategies.table import strategy_of
-from proxy.compaction.when.triggers import MODEL_REQUESTED, USER_REQUESTED
+from proxy.compaction.when.triggers import ECONOMY, MODEL_REQUESTED, USER_REQUESTED
 
 
 def is_pointless(compaction: Compaction, draft: Draft) -> bool:
@@ -37,6 +37,8 @@ def is_worthwhile(compaction: Compaction) -> bool:
     scene, budgets = compaction.scene, compaction.budgets
     if compaction.must_shrink:
         return True
+    if compaction.cause.reason == ECONOMY:
+        return True  # That was the reason to begin.
     if not compaction.cause.is_about_size:
         return bool(
             scene.progress or (scene.past and (compaction.cause.trigger == "auto" or compaction.cause.plain))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from proxy.compaction import prompts
-from proxy.compaction.keep import ledger, notices, oversized, shrink
+from proxy.compaction.keep import breakpoints, ledger, notices, oversized, shrink
 from proxy.compaction.keep.layout import Draft, compose
 from proxy.compaction.keep.masking import mask, masked_past
 from proxy.compaction.keep.retention import Wishes
@@ -125,6 +125,8 @@ def _room_in_a_fold(compaction: Compaction, request: Request) -> int:
 def _chunks(compaction: Compaction, request: Request) -> list[list[Item]]:
     """The past in pieces that the summarizer can take, oldest first. Usually there is one."""
     scene = compaction.scene
+    if compaction.model != compaction.turn.model:  # It may refuse them, and has no cache to keep.
+        scene = replace(scene, past=breakpoints.removed(scene.past))
     answered = scene.answered
     room = _room(compaction, request)
     # Results that the model has yet to see stay after the summary, so it can do without them.

@@ -7,9 +7,10 @@ from proxy.compaction.strategies.remote_legacy import REMOTE_LEGACY
 from proxy.compaction.strategies.remote_v2 import REMOTE_V2
 from proxy.compaction.strategies.reset import RESET
 from proxy.compaction.strategies.summary import SUMMARY
+from proxy.compaction.strategies.trim import TRIM
 
 AUTO = "auto"
-STRATEGIES = {strategy.name: strategy for strategy in (SUMMARY, REMOTE_V2, REMOTE_LEGACY, RESET, MASK)}
+STRATEGIES = {strategy.name: strategy for strategy in (SUMMARY, REMOTE_V2, REMOTE_LEGACY, RESET, MASK, TRIM)}
 NAMES = (AUTO, *STRATEGIES)
 
 

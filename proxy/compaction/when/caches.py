@@ -41,6 +41,7 @@ _TYPICAL = {
     # and the prompt stays until another takes its place.
     "local": Cache("local", math.inf, read=0.02, write=1, output=20),
 }
+TYPICAL_CACHE = _TYPICAL["prefix"]
 
 
 def cache_of(

@@ -6,7 +6,7 @@ from proxy.compaction.ports import Turn
 from proxy.compaction.records import Checkpoint
 from proxy.compaction.when.measure import is_compatible
 from proxy.compaction.when.plan import Plan
-from proxy.compaction.when.triggers import CONTEXT_LIMIT, Cause, Due, find_cause
+from proxy.compaction.when.triggers import CONTEXT_LIMIT, ECONOMY, Cause, Due, find_cause
 
 
 @dataclass(slots=True, frozen=True)
@@ -53,7 +53,12 @@ def decide(
     waited: float = 0,
 ) -> Decision:
     """`demand` is a cause that the history does not show. `waited` is in seconds, for this request."""
-    if not turn.scope.family or not (cause := demand or find_cause(turn, plan, is_due)):
+    if not turn.scope.family:
+        return Pass()
+    cause = demand or find_cause(turn, plan, is_due)
+    if (not cause or cause.reason == CONTEXT_LIMIT) and (saving := _for_economy(turn, plan, underway)):
+        return saving
+    if not cause:
         return Pass()
     # A replica that is stuck can renew its lease for ever. Paying twice is better than a dead turn.
     is_overdue = waited >= turn.policy.side_call_seconds and not (underway and underway.is_here)
@@ -65,6 +70,16 @@ def decide(
         return Compact(cause, despite_leases=is_overdue)
     can_go_on = cause.reason == CONTEXT_LIMIT and plan.at_most < plan.limits.hard_cap
     return Pass() if underway.ahead and can_go_on else Wait()
+
+
+def _for_economy(turn: Turn, plan: Plan, underway: Underway | None) -> Use | Compact | None:
+    """Neither waits. A trim would orphan a summary that is being made, or is ready."""
+    if prepared := plan.position.prepared:
+        is_due = prepared.report.reason == ECONOMY and is_compatible(prepared.comp_hash, turn.comp_hash)
+        return Use(prepared) if is_due and (not underway or underway.ahead) else None
+    if plan.cut and plan.cut.kind == "trim" and not underway:
+        return Compact(Cause(ECONOMY, trims=True, why=plan.cut.why))
+    return None
 
 
 def _prepared_for(turn: Turn, plan: Plan, cause: Cause) -> Checkpoint | None:

@@ -41,6 +41,7 @@ class Position:
     marked: int
     offer: Offer | None = None  # if the checkpoint declares the recall tool
     hidden: tuple[Hidden, ...] = ()  # after `covered`, in order
+    tries_breakpoints: bool = False  # the checkpoint has ours, and the provider is not known to take them
 
     @classmethod
     def of(
@@ -117,6 +118,15 @@ def upper_bound(history: History, position: Position) -> float:
         )
     replaced = checkpoint.replacement_tokens + position.hidden_tokens() if checkpoint else 0
     return history.context_bytes() + replaced + len(history.body.run(position.covered))
+
+
+def rough_size(history: History, position: Position) -> int:
+    """With no tokenizing, for a request that holds nothing opaque since its mark."""
+    if mark := position.mark:
+        new = len(history.body.run(position.marked)) + history.context_bytes() - mark.context_bytes
+        return mark.tokens + position.hidden_tokens(position.marked) + new // _BYTES_PER_TOKEN
+    replaced = position.checkpoint.replacement_tokens + position.hidden_tokens() if position.checkpoint else 0
+    return replaced + (history.context_bytes() + len(history.body.run(position.covered))) // _BYTES_PER_TOKEN
 
 
 @dataclass(slots=True, frozen=True)

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from proxy.compaction.records import Checkpoint
+from proxy.compaction.records import Checkpoint, ShadowTrims
 from proxy.compaction.when.limits import Limits, Window
 from proxy.compaction.when.measure import Estimate, Position
+from proxy.compaction.when.rent import Cut
 
 
 @dataclass(slots=True, frozen=True)
@@ -15,6 +16,9 @@ class Plan:
     at_most: int  # tokens: a bound from its bytes, or the estimate once it has been counted
     estimate: Estimate | None = None
     previous_window: int = 0  # at the limit, that of the model which the branch last ran under
+    cut: Cut | None = None  # one that would pay
+    was_trim_declined: bool = False  # by the exact check, or by a hook
+    shadow: ShadowTrims | None = None
     compacted: bool = False  # its checkpoint came into force for this request
     stalled: float = 0  # seconds that it waited for that
 

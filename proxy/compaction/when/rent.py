@@ -49,6 +49,9 @@ class Situation:
     tokens_saved: int = 0  # the checkpoint's
     idle_seconds: float | None = None  # since the branch's last request, if that is known
     recalled_tokens: int = 0  # since the last cut
+    changed: str = ""  # what the client has changed at the start of its prompt, which loses the cache
+    is_declared: bool = True  # otherwise a cut puts the recall tool before all that it covers
+    may_summarize: bool = True
 
     @property
     def starts_turn(self) -> bool:
@@ -56,7 +59,7 @@ class Situation:
 
     @property
     def is_cold(self) -> bool:
-        return self.idle_seconds is not None and self.idle_seconds > self.cache.seconds
+        return bool(self.changed) or (self.idle_seconds or 0) > self.cache.seconds
 
     @property
     def calls(self) -> int:
@@ -84,12 +87,6 @@ class Situation:
         return past.saved + self.tokens_saved * self.cache.read * max(0, self.calls - past.calls)
 
 
-@dataclass(slots=True, frozen=True)
-class Cut:
-    kind: Literal["trim", "summary"]
-    why: str
-
-
 @dataclass(slots=True)
 class Deal:
     """A trim in figures."""
@@ -100,6 +97,13 @@ class Deal:
     reasoning: int = 0  # that the provider would withhold from the turn under way
 
 
+@dataclass(slots=True, frozen=True)
+class Cut:
+    kind: Literal["trim", "summary"]
+    why: str
+    deal: Deal  # of a trim, as estimated
+
+
 def decide(now: Situation) -> Cut | None:
     if now.tokens < min(SHORT_CONVERSATION_TOKENS, now.limit):
         return None
@@ -108,10 +112,11 @@ def decide(now: Situation) -> Cut | None:
     if not is_pressing and not _is_time_to_look(now, calls - past.calls):
         return None
     deal, recent = _estimate(now, past, calls)
-    if why := _why_summarize(now, past, deal, recent):
-        return Cut("summary", why)
-    why = why_trim(now, deal)
-    return Cut("trim", why) if why else None
+    trim = Cut("trim", why, deal) if (why := why_trim(now, deal)) else None
+    # A summary is ready only for the next request, by when a cold cache has been paid for.
+    if not (trim and now.is_cold) and (why := _why_summarize(now, past, deal, recent)):
+        return Cut("summary", why, deal)
+    return trim
 
 
 def why_trim(now: Situation, deal: Deal) -> str:
@@ -224,14 +229,14 @@ def _can_afford(now: Situation, deal: Deal) -> bool:
     mean = min(whole, now.window) * sum(samples) / len(samples) / ends[-1]
     spent = whole * cache.write + now.calls * (mean * cache.read + _OUTPUT_TOKENS * cache.output)
     # A cache often outlives the time that it promises.
-    is_surely_cold = (now.idle_seconds or 0) > 3 * cache.seconds
+    is_surely_cold = now.changed or (now.idle_seconds or 0) > 3 * cache.seconds
     miss = 0 if is_surely_cold else deal.rewritten * (cache.write - cache.read)
     return miss - deal.freed * cache.read <= max(0, now.saved) + spent / 12
 
 
 def _why_summarize(now: Situation, past: Tally, deal: Deal, recent: int) -> str:
     """A summary loses more than a trim, so there are never more than the client would have made."""
-    if now.tokens >= now.limit or past.summaries >= _client_summaries(now):
+    if not now.may_summarize or now.tokens >= now.limit or past.summaries >= _client_summaries(now):
         return ""
     kept = _SUMMARY_TOKENS + _KEPT_BESIDE_SUMMARY + recent
     skeleton = now.tokens - _fixed(now) - deal.freed - kept
@@ -256,6 +261,8 @@ def _client_summaries(now: Situation) -> int:
 
 
 def _cold(now: Situation) -> str:
+    if now.changed:
+        return f"cache cold after a change of {now.changed}"
     minutes = int((now.idle_seconds or 0) // 60)
     if minutes < 2:
         return f"cache cold after {now.idle_seconds:.0f} seconds"

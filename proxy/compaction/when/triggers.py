@@ -17,6 +17,8 @@ class Cause:
     notice_text: str = ""
     ahead: bool = False  # prepare the checkpoint; do not use it yet
     plain: bool = False  # the result must be readable without the provider's help
+    trims: bool = False  # set old results aside, and do no more
+    why: str = ""  # in words
     refused_tokens: int = 0  # the size that the provider gave the request in refusing it
 
     @property
@@ -25,7 +27,7 @@ class Cause:
 
     @property
     def is_about_size(self) -> bool:
-        return self.reason in (CONTEXT_LIMIT, MODEL_DOWNSHIFT, OVERFLOW)
+        return self.reason in (CONTEXT_LIMIT, MODEL_DOWNSHIFT, OVERFLOW, ECONOMY)
 
     @property
     def is_refusal(self) -> bool:
@@ -41,6 +43,7 @@ MODEL_REQUESTED = "model_requested"
 MODEL_DOWNSHIFT = "model_downshift"
 COMP_HASH_CHANGED = "comp_hash_changed"
 OVERFLOW = "overflow"
+ECONOMY = "economy"
 CIPHERTEXT_REFUSED = "ciphertext_refused"
 
 

@@ -21,7 +21,8 @@ class Holding:
             return WHOLE_REPLY
         known_to_fit = max(SMALLEST_WINDOW, self.windows.largest_accepted(turn, turn.model))
         may_overflow = request.may_compact and (plan.at_most > known_to_fit or not request.resolved.is_whole)
-        is_unproven = plan.position.offer and not plan.position.offer.is_proven
+        offer = plan.position.offer
+        is_unproven = (offer and not offer.is_proven) or plan.position.tries_breakpoints
         may_be_refused = (
             may_overflow or asked or is_unproven or (plan.checkpoint and plan.checkpoint.has_ciphertext)
         )

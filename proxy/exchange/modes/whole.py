@@ -6,6 +6,7 @@ from proxy.compaction.engine import Engine
 from proxy.compaction.learning import Learner
 from proxy.compaction.matching import Matcher
 from proxy.compaction.when.plan import Plan
+from proxy.compaction.when.situation import shadow_trims
 from proxy.compaction.when.triggers import CIPHERTEXT_REFUSED, USER_REQUESTED, Cause
 from proxy.exchange.modes import splicing
 from proxy.exchange.modes.holding import Holding
@@ -27,7 +28,10 @@ class WholeHistory:
             demand = Cause(USER_REQUESTED) if request.override == "now" else None
             return self.attempt(request, await self.planned(request, demand))
         is_off = request.override == "off" and not request.resolved.previous_id
-        return self.attempt(request, await self.matcher.match(request.turn, use_checkpoints=not is_off))
+        plan = await self.matcher.match(request.turn, use_checkpoints=not is_off)
+        if request.turn.cohort == "shadow" and request.turn.may_trim:
+            plan = replace(plan, shadow=shadow_trims(request.turn, plan))
+        return self.attempt(request, plan)
 
     async def learn(self, managed: Managed, error: ProviderError) -> Cause | None:
         return await self.learner.refused(managed.request.turn, managed.plan, error)

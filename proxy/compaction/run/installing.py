@@ -1,0 +1,78 @@
+"""The end of a compaction: its checkpoint is stored, comes into force, and is made known."""
+
+import asyncio
+import time
+
+import msgspec
+
+from proxy.compaction.keep.draft import Draft
+from proxy.compaction.policy import Hook
+from proxy.compaction.ports import Books, CheckpointStore, HookRunner, Turn
+from proxy.compaction.records import Checkpoint, Report
+from proxy.compaction.run.finalize import checkpoint_from, new_id
+from proxy.compaction.strategies.side_calls import Compaction
+from proxy.compaction.when.measure import Position
+from proxy.responses.errors import Refusal
+
+
+class Installer:
+    def __init__(self, store: CheckpointStore, books: Books, run_hook: HookRunner) -> None:
+        self._store, self._books, self._run_hook = store, books, run_hook
+
+    async def is_allowed(self, compaction: Compaction) -> bool:
+        """By the operator's hook. Raises Refusal."""
+        turn = compaction.turn
+        decision = await self._hook(turn, turn.policy.pre_compact, "pre_compact", compaction.report)
+        if decision != "continue":
+            self._books.skipped(turn, f"hook_{decision}")
+        if decision == "stop" and not compaction.cause.ahead:
+            raise _stopped("pre_compact")
+        return decision == "continue"
+
+    def begin(self, compaction: Compaction) -> None:
+        compaction.report.started_at = time.time()
+        self._books.started(compaction.turn, compaction.report)
+
+    def end(self, compaction: Compaction, status: str) -> None:
+        report = compaction.report
+        report.status, report.seconds = status, time.time() - report.started_at
+        self._books.ended(compaction.turn, report)
+
+    async def persist(self, compaction: Compaction, position: Position, draft: Draft) -> Checkpoint:
+        compaction.report.seconds = time.time() - compaction.report.started_at
+        checkpoint = await asyncio.to_thread(checkpoint_from, compaction, draft, position)
+        if not compaction.cause.ahead:
+            return await self.activate(compaction.turn, checkpoint, position.checkpoint)
+        winner = await self._store.save(compaction.turn.scope, checkpoint, active=False)
+        self.end(compaction, "prepared" if winner.id == checkpoint.id else "superseded")
+        return winner
+
+    async def persist_notice(self, compaction: Compaction, position: Position, draft: Draft) -> Checkpoint:
+        checkpoint = checkpoint_from(compaction, draft, position)
+        return await self._store.save(compaction.turn.scope, checkpoint, active=True)
+
+    async def activate(self, turn: Turn, checkpoint: Checkpoint, base: Checkpoint | None) -> Checkpoint:
+        """The one way in which a checkpoint comes into force."""
+        made = msgspec.structs.replace(checkpoint.report, status="completed")
+        # Replicas may race to activate one prepared checkpoint. The ticket tells which did.
+        ticket = new_id()
+        winner = await self._store.save(
+            turn.scope, msgspec.structs.replace(checkpoint, report=made, ticket=ticket), active=True
+        )
+        if winner.ticket == ticket:
+            self._books.installed(turn, winner, base)
+            if await self._hook(turn, turn.policy.post_compact, "post_compact", made) == "stop":
+                raise _stopped("post_compact")
+        elif winner.id != checkpoint.id and not made.prepared:
+            self._books.ended(turn, msgspec.structs.replace(made, status="superseded"))
+        return winner
+
+    async def _hook(self, turn: Turn, hook: Hook | None, name: str, report: Report) -> str:
+        if not hook:
+            return "continue"
+        about = {"event": name, "conversation": turn.scope.conversation, "tenant": turn.scope.tenant}
+        return await self._run_hook(hook, about | {"team": turn.policy.team} | msgspec.to_builtins(report))
+
+
+def _stopped(hook: str) -> Refusal:
+    return Refusal(400, "compaction_stopped", f"The proxy's {hook} hook stopped this request.")
