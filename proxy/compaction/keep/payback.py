@@ -8,10 +8,11 @@ from itertools import accumulate
 from proxy.compaction.keep import breakpoints, trimming
 from proxy.compaction.keep.trimming import Draft
 from proxy.compaction.records import Tally
-from proxy.compaction.when.rent import Deal, Situation, miss_of, price_of, rent_of, why_trim
+from proxy.compaction.when.rent import Deal, Situation, miss_of, price_of, rent_of, weight_of_return, why_trim
 from proxy.history.item import Item
 from proxy.responses.items import Kind
 
+_MEMORY_TOKENS = 100_000  # What was wanted back fades as about this much more is set aside.
 _LEAST_REASONING_TOKENS = 100  # Without its ciphertext, an item does not show its size.
 
 
@@ -37,14 +38,15 @@ def trim_if_it_pays(now: Situation, items: list[Item], is_instruction: Callable[
     trimmed, past = draft.trimmed(start), now.past
     if now.cache.takes_breakpoints:
         trimmed = breakpoints.added(trimmed, start)
-    wanted_back = sum(items[i].tokens for i in draft.wanted_back if i >= start and i in draft.pointers)
+    wanted_back = sum(weight_of_return(items[i].tokens) for i in draft.wanted_back if i >= start and i in draft.pointers)
     last = max(draft.pointers)
+    remembered = _MEMORY_TOKENS / (_MEMORY_TOKENS + deal.freed)
     tally = Tally(
         calls=now.calls,
         edge=max(0, now.calls - min(draft.ages[last], draft.recent_calls)),
         saved=int(now.saved - miss_of(now, deal)),
-        set_aside=past.set_aside // 2 + deal.freed,
-        wanted_back=past.wanted_back // 2 + wanted_back,
+        set_aside=int(past.set_aside * remembered) + deal.freed,
+        wanted_back=int(past.wanted_back * remembered) + wanted_back,
         has_breakpoint=bool(breakpoints.live(trimmed[start:])),
         summaries=past.summaries,
         summarized_at=past.summarized_at,

@@ -28,7 +28,7 @@ _TEXT_FIELDS = frozenset(
 # The provider acts on these again, or checks them against its own record.
 _UNTOUCHED = STATE_TYPES | {"program", "mcp_approval_request", "mcp_approval_response", "tool_search_call"}
 _BOILERPLATE = re.compile(
-    r"(?:Chunk ID|Wall time|Original token count|Total output lines):|Output:$|Exit code: 0$"
+    r"(?:Command|Chunk ID|Wall time|Original token count|Total output lines):|Output:$|Exit code: 0$"
     r"|Process (?:exited with code 0$|running with)|Script completed|\*\*\* Begin Patch|</?\w+>$|```|#!/"
 )
 _LINE_NUMBER = re.compile(r"^L?\d+(?:\t|[:|→] ?)\s*")

@@ -21,6 +21,8 @@ SHORT_TOKENS = 80  # Below this a pointer saves too little to be worth a recall.
 SHORT_CONVERSATION_TOKENS = 30_000
 LEAST_FREED_TOKENS = 4000
 POINTER_TOKENS = 30
+_LEAST_FREED_WHEN_COLD = 1000
+_WANTED_BACK_TOKENS = (2000, 8000)
 
 _BYTES_PER_TOKEN = 4
 _ENVELOPE_BYTES = 100  # an item's type and ids
@@ -48,7 +50,7 @@ class Situation:
     tally: Tally | None = None  # the checkpoint's
     tokens_saved: int = 0  # the checkpoint's
     idle_seconds: float | None = None  # since the branch's last request, if that is known
-    recalled_tokens: int = 0  # since the last cut
+    recalled: tuple[tuple[int, int], ...] = ()  # since the last cut: where in the history, and how many tokens
     changed: str = ""  # what the client has changed at the start of its prompt, which loses the cache
     is_declared: bool = True  # otherwise a cut puts the recall tool before all that it covers
     may_summarize: bool = True
@@ -77,7 +79,8 @@ class Situation:
     def care(self) -> float:
         """From 1 to 3, as the conversation wants back from a quarter to three quarters of what went."""
         past = self.tally or Tally()
-        share = (past.wanted_back + self.recalled_tokens) / max(past.set_aside, SHORT_CONVERSATION_TOKENS)
+        wanted = past.wanted_back + sum(weight_of_return(tokens) for _, tokens in self.recalled)
+        share = wanted / max(past.set_aside, SHORT_CONVERSATION_TOKENS)
         return min(3, max(1, 4 * share))
 
     @property
@@ -104,6 +107,12 @@ class Cut:
     deal: Deal  # of a trim, as estimated
 
 
+def weight_of_return(tokens: int) -> int:
+    """Of a recall or a second read. Many small ones hold the agent up; one large one does not."""
+    least, most = _WANTED_BACK_TOKENS
+    return min(max(tokens, least), most)
+
+
 def decide(now: Situation) -> Cut | None:
     if now.tokens < min(SHORT_CONVERSATION_TOKENS, now.limit):
         return None
@@ -125,7 +134,8 @@ def why_trim(now: Situation, deal: Deal) -> str:
     if now.tokens >= now.limit:
         # One that left the request near the limit would only put off the summary, at the price of a miss.
         return "near the limit" if left <= now.limit * 0.7 else ""
-    if deal.freed < max(LEAST_FREED_TOKENS, now.tokens // 10) * now.care:
+    least = _LEAST_FREED_WHEN_COLD if now.is_cold else max(LEAST_FREED_TOKENS, now.tokens // 10)
+    if deal.freed < least * now.care:
         return ""
     if left <= cache.long_context_above * 0.9 and 0 < cache.long_context_above < now.tokens:
         return "back under the long-context price"
@@ -192,7 +202,7 @@ def _estimate(now: Situation, past: Tally, calls: int) -> tuple[Deal, int]:
     deal, recent, newest, stop = Deal(), 0, 0, len(kinds)
     for age in range(calls - past.edge):
         start = sides.rfind(_RESPONSE_START, 0, stop) + 1
-        size = bulk = 0
+        size = bulk = sum(tokens for at, tokens in now.recalled if start <= at < stop)
         for index in range(start, stop):
             length = ends[index] - ends[index - 1]
             tokens = (length - _ENVELOPE_BYTES) // _BYTES_PER_TOKEN
