@@ -175,7 +175,7 @@ def baseline_compaction_cost(
     # With no base we did not see the history grow, and claim one compaction at most.
     now = client.compactions(_history_tokens(checkpoint))
     made = now - client.compactions(_history_tokens(base)) if base else min(1, now)
-    summary_tokens = min(_BASELINE_SUMMARY_TOKENS, checkpoint.report.usage.output or client.floor // 4)
+    summary_tokens = min(_BASELINE_SUMMARY_TOKENS, checkpoint.report.usage.output or client.floor // 8)
     return max(0, made) * client.compaction_cost(prices, summary_tokens, client.floor // 2, tier)
 
 

@@ -148,6 +148,7 @@ def figures(counters: dict[str, float]) -> Json:
     return {
         "requests": whole("requests"),
         "compactions": whole("compactions"),
+        "trims": whole("trims"),
         "tokens": {kind: whole(kind) for kind in _TOKEN_KINDS},
         "compaction_tokens": {kind: whole(f"compaction_{kind}") for kind in _TOKEN_KINDS},
         "recalls": whole("recalls"),

@@ -61,7 +61,7 @@ class Tally(Struct, frozen=True, kw_only=True, gc=False):
     calls: int = 0  # made before that cut
     edge: int = 0  # the calls before this one have been trimmed
     saved: int = 0  # until that cut, less what the cuts have cost
-    set_aside: int = 0  # tokens; each cut halves this and the next, so that old habits are forgotten
+    set_aside: int = 0  # tokens; this and the next fade with each cut, so that old habits are forgotten
     wanted_back: int = 0
     has_breakpoint: bool = False
     summaries: int = 0

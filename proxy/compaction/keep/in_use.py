@@ -7,10 +7,9 @@ from proxy.history.item import Item
 from proxy.history.quotes import quoted_lines
 from proxy.responses.items import Kind, text_of
 
-_LARGEST_TOKENS = 2000  # A larger one pays more rent between two trims than a recall costs.
-_EDITED_CALLS = 30
-_OLDEST_CALLS = 100
-_SUPERSEDED_SHARE = 0.8
+_LARGEST_TOKENS = 1500  # A larger one pays more rent between two trims than a recall costs.
+_IN_USE_CALLS = 50
+_SUPERSEDED_SHARE = 0.5  # of its lines, that a later read or edit shows too
 
 
 def still_in_use(
@@ -25,13 +24,13 @@ def still_in_use(
 
     in_use: set[str] = set()
     for index, item in enumerate(items):
-        if item.kind is Kind.CALL and ages[index] < _EDITED_CALLS and quoted_lines(item.value()):
+        if item.kind is Kind.CALL and ages[index] < _IN_USE_CALLS and quoted_lines(item.value()):
             in_use |= files(index)
 
     kept, in_view, old = [], set[str](), set(candidates)
     for index in reversed(range(len(items))):
         item, call = items[index], calls.get(index, index)
-        if ages[index] >= _OLDEST_CALLS:
+        if ages[index] >= _IN_USE_CALLS:
             break
         if items[call].kind is not Kind.CALL or not files(call) & in_use:
             continue

@@ -60,15 +60,17 @@ def _deals(now: Situation, draft: Draft) -> Iterator[tuple[int, Deal]]:
     cached = [item.tokens if age else 0 for item, age in zip(draft.trimmed(), ages, strict=True)]
     before = [0, *accumulate(cached)]
     stops = [0, *(index + 1 for index in breakpoints.live(items))]
-    deal = Deal(reasoning=_reasoning_in_play(draft))
+    deal, since_cut = Deal(reasoning=_reasoning_in_play(draft)), now.calls - now.past.calls
     for start in reversed(draft.pointers):
         freed = items[start].tokens - draft.pointers[start].tokens
         hit = start if now.cache.hits_any_prefix else stops[bisect_left(stops, start + 1) - 1]
         hit *= now.is_declared
+        # Rent from before the last cut is spent: counting it would release kept reads at any price.
+        calls = min(ages[start] + 1 - draft.recent_calls, since_cut)
         deal = replace(
             deal,
             freed=deal.freed + freed,
-            token_calls=deal.token_calls + freed * max(1, ages[start] + 1 - draft.recent_calls),
+            token_calls=deal.token_calls + freed * max(1, calls),
             rewritten=before[-1] - before[hit],
         )
         yield start, deal

@@ -89,7 +89,7 @@ class Windows:
         # A server with one model answers to any name.
         if tokens := listed.get(model) or (next(iter(listed.values())) if len(listed) == 1 else 0):
             return Window(tokens, "listed")
-        if catalogued := await asyncio.to_thread(catalog.max_input, model):
+        if catalogued := await asyncio.to_thread(catalog.max_input, model, turn.provider.url):
             return Window(catalogued, "catalog")
         if model not in self._warned:
             self._warned[model] = True

@@ -17,7 +17,7 @@ from proxy.responses.items import FROM_MODEL, Kind
 # The agent has not yet acted on what it read in these.
 RECENT_CALLS = 10
 RECENT_TOKENS = 60_000
-SHORT_TOKENS = 80  # Below this a pointer saves too little to be worth a recall.
+SHORT_TOKENS = 60  # Twice a pointer. Below this it saves too little to be worth a recall.
 SHORT_CONVERSATION_TOKENS = 30_000
 LEAST_FREED_TOKENS = 4000
 POINTER_TOKENS = 30
