@@ -81,7 +81,7 @@ tests:
               summary: Over a quarter of compactions fail for team a on m.
               runbook: docs/runbook.md#compactionproxycompactionfailing
 
-  - name: one team compacts on every other request
+  - name: one team compacts on every other request, and another only trims as often
     interval: 1m
     input_series:
       - series: 'compaction_proxy_compactions_total{team="a", model="m", status="completed"}'
@@ -92,6 +92,10 @@ tests:
         values: 0+1x40
       - series: 'compaction_proxy_context_tokens_count{team="b", model="m"}'
         values: 0+50x40
+      - series: 'compaction_proxy_compactions_total{team="c", model="m", status="completed", strategy="trim"}'
+        values: 0+1x40
+      - series: 'compaction_proxy_context_tokens_count{team="c", model="m"}'
+        values: 0+2x40
     alert_rule_test:
       - {eval_time: 15m, alertname: CompactionProxyCompactionLoop, exp_alerts: []}
       - eval_time: 30m

@@ -46,12 +46,13 @@ groups:
           runbook: docs/runbook.md#compactionproxycompactionfailing
 
       - alert: CompactionProxyCompactionLoop
+        # Trims are free and frequent, and lose nothing.
         expr: |
           (
             sum by (team, model) (
-              (last_over_time(compaction_proxy_compactions_total{status="completed"}[30m])
-                unless last_over_time(compaction_proxy_compactions_total{status="completed"}[1h] offset 30m))
-              or increase(compaction_proxy_compactions_total{status="completed"}[30m])
+              (last_over_time(compaction_proxy_compactions_total{status="completed", strategy!="trim"}[30m])
+                unless last_over_time(compaction_proxy_compactions_total{status="completed", strategy!="trim"}[1h] offset 30m))
+              or increase(compaction_proxy_compactions_total{status="completed", strategy!="trim"}[30m])
             ) >= 10
           ) / sum by (team, model) (
             (last_over_time(compaction_proxy_context_tokens_count[30m])

@@ -60,7 +60,7 @@ def savings():
         ),
         stat(
             "Spend",
-            "Clients' requests and side calls, at list prices.",
+            "Clients' requests, side calls and recalls, at list prices.",
             "currencyUSD",
             {"spend": total(COST)},
         ),
@@ -102,6 +102,7 @@ def savings():
             "currencyUSD",
             {
                 "side calls": hourly(side_calls),
+                "recalls": hourly(of_traffic("cost_dollars_total", 'purpose="recall"')),
                 "cache misses afterwards": hourly(of_traffic("cache_miss_cost_dollars_total")),
                 "unused preparation": hourly(of_traffic("unused_preparation_cost_dollars_total")),
             },
@@ -161,7 +162,7 @@ def compactions():
         ),
         bars(
             "By reason",
-            "Completed compactions. Overflow means that the provider refused a request first.",
+            "Completed compactions. Economy: it paid. Overflow: the provider refused a request first.",
             "short",
             count_by("reason", COMPLETED),
             width=6,
@@ -202,6 +203,34 @@ def compactions():
             "short",
             count_by("cause", of_traffic("compactions_skipped_total")),
             width=6,
+        ),
+    ]
+
+
+def recall():
+    recalls = of_traffic("recalls_total")
+    return [
+        bars(
+            "Recalls by outcome",
+            "Calls of the recall tool. Found is a search with hits, and read is by handle.",
+            "short",
+            count_by("outcome", recalls),
+        ),
+        lines(
+            "Recalls in 100 requests",
+            "If this is high, the agent needs what is set aside, and the proxy will trim less often.",
+            "short",
+            {"{{model}}": "100 * " + ratio(rate(recalls, "model"), rate(ANSWERED, "model"))},
+        ),
+        lines(
+            "Tokens of recalls, a second",
+            "The upstream calls that recalls made necessary. Cached tokens are a part of the input.",
+            "short",
+            {
+                "{{kind}}": rate(
+                    of_traffic("tokens_total", 'purpose="recall"', 'kind=~"input|cached|output"'), "kind"
+                )
+            },
         ),
     ]
 
@@ -408,6 +437,7 @@ def files():
                 "Savings": savings(),
                 "Cache and context": context(),
                 "Compactions": compactions(),
+                "Recall": recall(),
                 "Rollout": rollout(),
             },
         ),

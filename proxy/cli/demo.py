@@ -34,6 +34,7 @@ async def demo(admin_port: str | None, seconds: float | None) -> None:
         click.echo(
             f"{len(TASKS)} simulated agents are working through a real proxy (limit: {_LIMIT:,} tokens).\n"
             "The provider is simulated too: no key is used, nothing is spent, and summaries are stand-ins.\n"
+            "They are trimmed when that pays, summarized at the limit, and recall what they need.\n"
             "Press Ctrl-C to stop.\n"
         )
         await asyncio.to_thread(load_tokenizer)

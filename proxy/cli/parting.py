@@ -70,12 +70,19 @@ def account(totals: dict[str, float]) -> list[str]:
     n = {name: round(amount) for name, amount in totals.items()}
     overhead = n["compaction_input"] + n["compaction_output"]
     estimated = f" ({n['estimated_requests']:,} with estimated usage)" if n["estimated_requests"] else ""
-    return [
+    lines = [
         f"{_so_many(n['requests'], 'request')}{estimated}, {n['input']:,} input tokens "
         f"({n['cached']:,} cached), {n['output']:,} output tokens",
         f"{_so_many(n['compactions'], 'compaction')}, which used "
         f"{overhead:,} tokens; {n['tokens_saved']:,} history tokens not sent",
     ]
+    if n["trims"] or n["recalls"]:
+        recalling = n["recall_input"] + n["recall_output"]
+        lines.append(
+            f"{_so_many(n['trims'], 'trim')} among them; "
+            f"{_so_many(n['recalls'], 'recall')}, which used {recalling:,} tokens"
+        )
+    return lines
 
 
 def _so_many(count: int, noun: str) -> str:

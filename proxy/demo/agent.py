@@ -32,8 +32,8 @@ async def work(
             sent = response["usage"]["input_tokens"]
             whole = sent + int(reply.headers["x-compaction-tokens-saved"])
             say(f"{task.label}: compacted. The agent sent {whole:,} tokens, and the provider got {sent:,}.")
-        output = response["output"][0]
+        output = response["output"][-1]
         if output["type"] != "function_call":
             return
-        history += [output, script.tool_result(task, output["call_id"])]
+        history += [*response["output"], script.tool_result(task, output["call_id"])]
         await asyncio.sleep(task.step_seconds)

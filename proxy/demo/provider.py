@@ -13,8 +13,10 @@ from proxy.demo import script
 from proxy.replay import stand_ins
 from proxy.replay.meter import Meter
 from proxy.responses.amend import events_of, written_response
-from proxy.responses.body import read_body
+from proxy.responses.body import Body, read_body
+from proxy.responses.items import RECALL_TOOL
 from proxy.responses.sse import encode_event
+from proxy.responses.wire import Json
 
 _MAX_BODY_BYTES = 64 << 20
 _SUMMARY_SECONDS = 1
@@ -26,17 +28,23 @@ async def simulated_provider(summary_tokens: int) -> AsyncIterator[str]:
     """Yields its base URL."""
     meter, steps, chance = Meter(), Counter[str](), random.Random(0)
 
+    def client_output(body: Body) -> list[Json]:
+        label = body.text("prompt_cache_key")
+        recall = script.recall(steps[label]) if RECALL_TOOL.encode() in body.data else None
+        if recall and recall["call_id"].encode() not in body.data:
+            return [recall]
+        steps[label] += 1
+        return script.model_output(label, steps[label] - 1)
+
     async def respond(request: web.Request) -> web.Response:
         body = read_body(await request.read())
         if "x-compaction-metadata" in request.headers:
             await asyncio.sleep(_SUMMARY_SECONDS)
-            item, written = stand_ins.summary(summary_tokens), summary_tokens
+            output, written = [stand_ins.summary(summary_tokens)], summary_tokens
         else:
-            label = body.text("prompt_cache_key")
-            item, written = script.model_output(label, steps[label]), chance.randint(*_OUTPUT_TOKENS)
-            steps[label] += 1
+            output, written = client_output(body), chance.randint(*_OUTPUT_TOKENS)
         usage = meter.usage(body, time.monotonic(), output=written)
-        response = written_response(body.text("model"), [item], usage, "")
+        response = written_response(body.text("model"), output, usage, "")
         if not body.get("stream"):
             return web.json_response(response)
         events = b"".join(map(encode_event, events_of(response)))

@@ -4,7 +4,7 @@ import json
 import random
 from dataclasses import dataclass
 
-from proxy.responses.items import message
+from proxy.responses.items import RECALL_TOOL, message
 from proxy.responses.wire import Json
 
 INSTRUCTIONS = "You are a coding agent. Read before you edit, and run the tests after each change.\n" * 200
@@ -22,6 +22,7 @@ _MODULES = ("models", "views", "client", "queue", "schema", "retry", "cache", "e
 _NAMES = ("order", "invoice", "cursor", "batch", "session", "record", "payload", "result")
 _COMMANDS = ("cat src/{}/{}.py", "git diff src/{}/{}.py", "pytest tests/{}/test_{}.py")
 _TOKENS_PER_LINE = 14
+_STEPS_PER_RECALL = 17
 
 
 @dataclass(slots=True, frozen=True)
@@ -32,23 +33,35 @@ class Task:
     steps: int
     output_tokens: int  # of a typical tool result
     step_seconds: float
+    written_tokens: int = 0  # in a message at each step. Trims keep messages, so this leads to summaries.
 
 
 TASKS = (
     Task("migrate-billing-schema", "gpt-5.4", "Move billing to the new schema.", 150, 2800, 0.2),
     Task("fix-flaky-checkout-test", "gpt-5.4", "Find out why the checkout test is flaky.", 110, 2200, 0.3),
-    Task("review-search-rewrite", "gpt-5.5", "Review the search rewrite, file by file.", 70, 3400, 0.45),
+    Task("review-search-rewrite", "gpt-5.5", "Review the search rewrite, file by file.", 70, 40, 0.1, 3000),
     Task("update-release-notes", "gpt-5.4-mini", "Bring the release notes up to date.", 24, 900, 0.8),
 )
 
 
-def model_output(label: str, step: int) -> Json:
-    if step >= next((task.steps for task in TASKS if task.label == label), 0):
-        return message("assistant", "Done. The tests pass.")
+def model_output(label: str, step: int) -> list[Json]:
+    task = next(task for task in TASKS if task.label == label)
+    if step >= task.steps:
+        return [message("assistant", "Done. The tests pass.")]
     chance = random.Random(f"{label} {step}")
     command = chance.choice(_COMMANDS).format(chance.choice(_PACKAGES), chance.choice(_MODULES))
-    arguments = json.dumps({"command": command})
-    return {"type": "function_call", "call_id": f"call_{step}", "name": "shell", "arguments": arguments}
+    review = " ".join(chance.choices(_NAMES, k=task.written_tokens))
+    return [message("assistant", review)] * bool(review) + [_call(f"call_{step}", "shell", command=command)]
+
+
+def recall(step: int) -> Json | None:
+    """What the model does first at this step, if it has the tool."""
+    query = f'"load_{_NAMES[step % len(_NAMES)]}"'
+    return None if step % _STEPS_PER_RECALL else _call(f"recall_{step}", RECALL_TOOL, query=query)
+
+
+def _call(call_id: str, name: str, **arguments: str) -> Json:
+    return {"type": "function_call", "call_id": call_id, "name": name, "arguments": json.dumps(arguments)}
 
 
 def tool_result(task: Task, call_id: str) -> Json:

@@ -22,7 +22,7 @@ class Rig:
     async def __aenter__(self):
         serving = local_proxy(self.provider.url, self._folder, self._config, **self._settings)
         self._proxy = await self._stack.enter_async_context(serving)
-        self.url, self.metric = self._proxy.url, self._proxy.metric
+        self.url, self.admin_url, self.metric = self._proxy.url, self._proxy.admin_url, self._proxy.metric
         return self
 
     async def __aexit__(self, exception_type, *details):

@@ -30,8 +30,24 @@ def test_every_call_of_the_real_transcripts_is_replayed(real):
     assert real["limits"][0]["peak_context_tokens"] < 120_000
 
 
-def test_the_cost_target_to_the_two_places_that_are_printed(real):
-    assert round(real["limits"][0]["cost_ratio"], 2) <= 0.70
+def test_the_cost_at_a_lower_limit(real):
+    assert real["limits"][0]["cost_ratio"] <= 0.70
+
+
+def test_the_targets_with_default_settings():
+    found = replay(REFERENCE / "transcripts")
+    default, untrimmed = found["limits"]
+    assert (default["trim"], untrimmed["trim"], untrimmed["trims"]) == (True, False, 0)
+    assert default["cost_ratio"] <= 0.62
+    assert all(file["limits"][0]["cost_ratio"] <= 0.70 for file in found["files"])
+    assert default["summaries"] <= default["baseline_summaries"]
+    assert default["edits_out_of_view"] <= default["edits"] / 4
+    assert default["worst_ratio"] <= 1.10
+
+
+def test_the_targets_with_a_cache_that_hits_only_at_breakpoints():
+    default = replay(REFERENCE / "transcripts", "--model", "gpt-6.2-sol")["limits"][0]
+    assert default["cost_ratio"] <= 0.80 and default["worst_ratio"] <= 1.10
 
 
 def test_the_baseline_is_no_dearer_than_what_was_really_used(real):

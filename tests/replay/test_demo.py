@@ -58,12 +58,17 @@ async def test_it_shows_a_compaction_and_ends_cleanly_on_ctrl_c(tmp_path):
     async with Demo(tmp_path, "--admin-port", "0", **own) as demo:
         demo.admin_url = (await demo.read_until(r"Open (\S+)"))[1]
         sizes = await demo.read_until(
-            r"compacted\. The agent sent ([\d,]+) tokens, and the provider got ([\d,]+)"
+            r"review-search-rewrite: compacted\. The agent sent ([\d,]+) tokens, and the provider got ([\d,]+)"
         )
         whole, sent = (int(size.replace(",", "")) for size in sizes.groups())
         assert sent < 60_000 < 115_000 < whole
         assert "The provider is simulated" in demo.text
         assert await demo.metric("compactions_total", status="completed", strategy="summary") >= 1
+        await demo.read_until("migrate-billing-schema: compacted")
+        assert await demo.metric("compactions_total", status="completed", strategy="trim") >= 1
+        async with asyncio.timeout(60):
+            while not await demo.metric("recalls_total", outcome="found"):
+                await asyncio.sleep(0.1)
         assert await demo.metric("cost_dollars_total") > 0
         assert await demo.metric("faults_total", cause="summarizer") == 0
         async with aiohttp.request("GET", demo.admin_url, raise_for_status=True) as reply:

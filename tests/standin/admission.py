@@ -1,5 +1,7 @@
 """Resolve a request into its full input, check it and measure it."""
 
+import json
+
 from tests.standin.ciphertext import SUPERSEDING, opens
 from tests.standin.history import malformed, validate
 from tests.standin.items import as_items, type_of
@@ -55,6 +57,10 @@ def _check_support(provider, call):
         raise Unsupported("Invalid value: 'compaction_trigger'.", code="invalid_value", param=param)
     if not provider.additional_tools and any(item.get("type") == "additional_tools" for item in items):
         raise Unsupported('input: unknown input item type: "additional_tools"')
+    if not provider.breakpoints and '"prompt_cache_breakpoint"' in json.dumps(items):
+        raise Unsupported(
+            "Unknown parameter: 'input[1].output[0].prompt_cache_breakpoint'.", code="unknown_parameter"
+        )
     if not provider.function_tools and call.body.get("tools"):
         raise Unsupported(f"{call.body.get('model')} does not support tools")
     if call.body.get("context_management") and not provider.context_management:

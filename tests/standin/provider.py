@@ -35,6 +35,7 @@ class Provider:
     context_management: bool = False
     additional_tools: bool = True
     function_tools: bool = True
+    breakpoints: bool = True
     websocket: bool = False
     input_items: bool = True
     input_tokens: bool = True

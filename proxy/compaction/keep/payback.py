@@ -38,7 +38,9 @@ def trim_if_it_pays(now: Situation, items: list[Item], is_instruction: Callable[
     trimmed, past = draft.trimmed(start), now.past
     if now.cache.takes_breakpoints:
         trimmed = breakpoints.added(trimmed, start)
-    wanted_back = sum(weight_of_return(items[i].tokens) for i in draft.wanted_back if i >= start and i in draft.pointers)
+    wanted_back = sum(
+        weight_of_return(items[i].tokens) for i in draft.wanted_back if i >= start and i in draft.pointers
+    )
     last = max(draft.pointers)
     remembered = _MEMORY_TOKENS / (_MEMORY_TOKENS + deal.freed)
     tally = Tally(
