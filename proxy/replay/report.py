@@ -55,8 +55,8 @@ class Report:
         ]
         if self.strategy == "auto":
             caveats.append(
-                "Where it does not trim, strategy auto is replayed as summary. Live, it prefers the provider's own compaction "
-                "where there is one."
+                "Where it does not trim, strategy auto is replayed as summary. "
+                "Live, it prefers the provider's own compaction where there is one."
             )
         if self.strategy.startswith("remote"):
             caveats.append(

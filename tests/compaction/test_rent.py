@@ -96,7 +96,7 @@ def test_the_dearer_a_miss_the_rarer_the_cuts():
 
 
 def test_a_conversation_that_recalls_much_keeps_more_and_is_cut_less_often():
-    usual, careful = lived(PREFIX)[0], lived(PREFIX, recalled_tokens=45_000)[0]
+    usual, careful = lived(PREFIX)[0], lived(PREFIX, recalled=((0, 7500),) * 6)[0]
     assert 0 < len(careful) < len(usual)
     assert all(2 * call + 1 - trim.changed.stop >= 30 for call, trim in careful.items())
 
@@ -126,7 +126,7 @@ def test_where_reasoning_is_withheld_a_cut_waits_for_the_start_of_a_turn():
 def test_base64_is_not_taken_for_text():
     photo = IMAGE | {"image_url": IMAGE["image_url"] + "QUJD" * 50_000}
     items = numbered([TASK, *steps(1, [photo]), *steps(20, "ok")])
-    assert decide(situation(items, tokens=35_000, idle_seconds=9999)) is None
+    assert decide(situation(items, tokens=35_000, idle_seconds=9999)).deal.freed < 2000
 
 
 def test_a_trim_comes_before_the_limit_and_the_long_context_price():

@@ -99,7 +99,7 @@ async def test_a_request_with_no_tools_is_not_trimmed(provider, begin):
 
 
 async def test_a_cold_cache_is_a_free_moment(provider, begin):
-    rig, agent = await begin('[models."test-model"]\ncache_seconds = 1', trim=False)
+    rig, agent = await begin('[models."test-model"]\ncache_seconds = 0.3', trim=False)
     await agent.run(22)
     await rig.restart(trim=True)
     agent.url = rig.url
@@ -179,7 +179,7 @@ async def test_a_breakpoint_follows_the_last_pointer_unless_it_is_refused(provid
 
 
 async def test_a_summary_that_pays_is_made_in_the_background_and_spares_ten_calls(provider, begin):
-    provider.reply = lambda call: [assistant_message(words(600, "thought")), function_call("read")]
+    provider.reply = lambda call: [assistant_message(words(600)), function_call("read", n=len(agent.results))]
     rig, agent = await begin(prepare=True)
     agent.tokens, agent.new = 2500, [user("Do the long task.")]
     while not await rig.compactions(strategy="summary"):

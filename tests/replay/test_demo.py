@@ -58,7 +58,8 @@ async def test_it_shows_a_compaction_and_ends_cleanly_on_ctrl_c(tmp_path):
     async with Demo(tmp_path, "--admin-port", "0", **own) as demo:
         demo.admin_url = (await demo.read_until(r"Open (\S+)"))[1]
         sizes = await demo.read_until(
-            r"review-search-rewrite: compacted\. The agent sent ([\d,]+) tokens, and the provider got ([\d,]+)"
+            r"review-search-rewrite: compacted\. "
+            r"The agent sent ([\d,]+) tokens, and the provider got ([\d,]+)"
         )
         whole, sent = (int(size.replace(",", "")) for size in sizes.groups())
         assert sent < 60_000 < 115_000 < whole

@@ -50,9 +50,7 @@ class Situation:
     tally: Tally | None = None  # the checkpoint's
     tokens_saved: int = 0  # the checkpoint's
     idle_seconds: float | None = None  # since the branch's last request, if that is known
-    recalled: tuple[
-        tuple[int, int], ...
-    ] = ()  # since the last cut: where in the history, and how many tokens
+    recalled: tuple[tuple[int, int], ...] = ()  # since the last cut: where, and how many tokens
     changed: str = ""  # what the client has changed at the start of its prompt, which loses the cache
     is_declared: bool = True  # otherwise a cut puts the recall tool before all that it covers
     may_summarize: bool = True
