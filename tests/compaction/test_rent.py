@@ -141,3 +141,8 @@ def test_a_skeleton_is_summarized_when_that_pays_but_no_more_often_than_the_clie
     assert decide(now).kind == "summary"
     assert decide(replace(now, tokens_saved=150_000)) is None
     assert decide(replace(now, tally=after_summary(now, len(items)), idle_seconds=9999)) is None
+
+
+def test_dense_text_does_not_put_off_the_first_trim():
+    dense = numbered([TASK, *steps(64, "page 12 " * 500)])
+    assert decide(situation(dense, NEWEST, is_declared=False)).why.startswith("paid back in")

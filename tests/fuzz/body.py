@@ -70,7 +70,7 @@ def _compare(writer, memo, data):
     leading = warm.outline.leading
     covered = leading + writer.below(len(items) - leading + 1)
     replacement = [item(writer) for _ in range(writer.below(3))]
-    spliced = body.with_input(warm.spliced(wire.join(replacement), covered))
+    spliced = body.with_input([body.run(0, warm.outline.leading), wire.join(replacement), body.run(covered)])
     assert plainly(spliced) == expected | {
         "input": [*items[:leading], *map(plainly, replacement), *items[covered:]]
     }

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from tests.integration.programs import run
 from tests.integration.tool_loop import TASK
+from tests.recall.model import FACT
 
 OFFLINE = """
 approval_policy = "never"
@@ -41,9 +42,10 @@ stream_max_retries = 20
 """
 
 
-def print_page(number):
-    """A call to Codex's JavaScript tool, whose output is about 1,500 tokens."""
-    script = f'text("page {number} ".repeat(500))'
+def print_page(number, repeats=500):
+    """A call to Codex's JavaScript tool, whose output is about three tokens for each repeat."""
+    fact = f' + [..."{FACT[::-1]}"].reverse().join("")' * (number == 1)  # in the output alone
+    script = f'text("page {number} ".repeat({repeats}){fact})'
     return {"type": "custom_tool_call", "name": "exec", "namespace": "functions", "input": script}
 
 

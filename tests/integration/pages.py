@@ -3,6 +3,7 @@
 import atexit
 import socket
 
+from tests.recall.model import FACT
 from tests.standin.items import function_call
 
 MODEL = "gpt-5.5"
@@ -23,7 +24,7 @@ def workspace_in(folder):
 
 def shell_page(number, repeats=500):
     """A call to the `bash` tool, whose output is about three tokens for each repeat."""
-    command = f"printf 'page {number} %.0s' $(seq {repeats})"
+    command = f"printf 'page {number} %.0s' $(seq {repeats})" + f"; echo {FACT}" * (number == 1)
     return function_call("bash", command=command, description="Print a page")
 
 

@@ -30,6 +30,7 @@ async def proxy(provider, tmp_path):
         ("openai_sdk.py", "plain"),
         ("openai_sdk.py", "stream"),
         ("openai_sdk.py", "connect"),
+        ("openai_sdk.cjs", "plain"),
         ("openai_agents.py", "session"),
         ("openai_agents.py", "previous_response_id"),
         ("langchain_loop.py", "invoke"),

@@ -29,10 +29,12 @@ retry_seconds = 0.01
 grace_seconds = 5
 log_level = "debug"
 models.large.context_window = {WINDOWS["large"]}
+models.trimmed.context_window = {WINDOWS["trimmed"]}
 models.remote.context_window = {WINDOWS["remote"]}
 models.masked.context_window = {WINDOWS["masked"]}
 rules = [
     {{ match.model = "remote", strategy = "remote-v2" }},
+    {{ match.model = "trimmed", strategy = "auto" }},
     {{ match.model = "masked", strategy = "mask" }},
 ]
 """

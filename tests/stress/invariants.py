@@ -1,9 +1,11 @@
-"""The eight invariants, judged from outside: by what the client and the provider saw, and by nothing else."""
+"""The invariants, judged from outside: by what the client and the provider saw, and by nothing else."""
 
 import asyncio
 from collections import Counter
 from dataclasses import dataclass
 
+from tests.recall.client import assert_one_response
+from tests.recall.model import TOOL, recalled
 from tests.standin import count_tokens
 from tests.standin.items import text_of
 from tests.standin.tokens import measure_item
@@ -15,6 +17,7 @@ from tests.stress.witness import WINDOWS
 
 TRANSPARENT, STABLE, VALID, LIVE = "transparent", "stable", "valid", "context is live"
 PERSISTED, FAIL_OPEN, PAID_ONCE, PRIVATE = "persist, then use", "fail open", "paid once", "private"
+NOTHING_LOST = "nothing is lost"
 
 # Under this, no window or limit of the simulation gives a reason to rewrite a history.
 _SURELY_FITS = min(WINDOWS.values()) * 4 // 10
@@ -46,7 +49,8 @@ class Judge:
     def attempt(self, attempt, trail):
         """Returns the branch's new trail."""
         self._ended_well(attempt)
-        self._reply_is_the_providers(attempt)
+        hops = attempt.hops
+        self._reply_is_joined(attempt, hops) if hops else self._reply_is_the_providers(attempt)
         for call in attempt.calls:
             self._only_input_changed(attempt, call)
         calls = [call for call in attempt.calls if call.digests and not call.rejection]
@@ -55,7 +59,11 @@ class Judge:
         content, handoffs = marks_in(calls[-1].input)
         self._context_is_live(attempt, calls[-1], content)
         self._handoffs_are_its_own(attempt, content, handoffs)
-        return self._extends(attempt, calls[-1], frozenset(handoffs), trail)
+        if hops and hops[0].digests != hops[-1].digests[: len(hops[0].digests)]:
+            is_due = any(call.overflow for call in attempt.calls)
+            self.require(is_due, STABLE, "a recall's hop did not extend the one before", attempt)
+            return None
+        return self._extends(attempt, hops[0] if hops else calls[-1], frozenset(handoffs), trail)
 
     def call(self, call, attempt):
         """Any call that has ended, including those that outlive their attempt."""
@@ -112,6 +120,28 @@ class Judge:
             return
         what = f"the turn ended: {attempt.status} {b''.join(attempt.received)[-300:]}"
         self.require(attempt.succeeded, FAIL_OPEN, what, attempt)
+
+    def _reply_is_joined(self, attempt, hops):
+        self.seen["recalls"] += 1
+        is_hidden = TOOL.encode() not in b"".join(attempt.received)
+        self.require(is_hidden, TRANSPARENT, "the client saw the recall tool", attempt)
+        for hop in hops[1:]:
+            result = recalled(hop)[-1]
+            is_there = marks_in(attempt.history[1])[0] <= marks_in(result)[0] or "room" in result
+            self.require(is_there, NOTHING_LOST, f"the first item was recalled as {result[:200]}", attempt)
+        if not attempt.succeeded:
+            return
+        attempt.conversation.joined[attempt.response["output"][-1]["id"]] = attempt
+        if attempt.is_socket or attempt.body["stream"]:
+            received = attempt.received
+            assert_one_response(
+                [*map(parse, received)] if attempt.is_socket else events_in(b"".join(received))
+            )
+        said = [
+            text_of(i) for hop in hops if not hop.is_spoiled for i in hop.output if i["type"] == "message"
+        ]
+        shown = [text_of(item) for item in attempt.response["output"] if item["type"] == "message"]
+        self.require(set(said) <= set(shown), TRANSPARENT, "the text of a hop was lost", attempt)
 
     def _reply_is_the_providers(self, attempt):
         previous_id = attempt.body.get("previous_response_id")
@@ -186,6 +216,10 @@ class Judge:
         would_be = before.tokens + sum(tokens for _, tokens in added)
         digests, tokens = call.digests[1:], count_tokens(call.input[1:])
         is_extension = digests == expected
+        if trail and (joined := _after_recall(attempt, before)):
+            stem, hidden_tokens, tail = joined
+            is_extension = digests[: len(stem)] == stem and digests[len(digests) - len(tail) :] == tail
+            would_be += hidden_tokens
         now = Trail(len(history), digests, tokens, handoffs, before.earlier | handoffs, False, attempt.began)
         now.is_first_use = bool(handoffs - before.earlier)
         self.seen["requests under a checkpoint"] += len(call.input) != len(history)
@@ -197,6 +231,7 @@ class Judge:
         is_new = any(before.handoffs <= handoff.builds_on for handoff in made)
         is_new = is_new or (tokens < would_be and handoffs <= before.handoffs)
         self.seen["new checkpoints"] += is_new and not is_extension
+        self.seen["trims"] += not is_extension and " set aside: " in str(call.input)
         what = (
             f"the input did not extend the last: {would_be} tokens and handoffs {set(before.handoffs)} "
             f"became {tokens} and {set(handoffs)}"
@@ -204,3 +239,15 @@ class Judge:
         invariant = PERSISTED if before.is_first_use else STABLE
         self._require_if_remembered(is_extension or is_new, invariant, what, attempt, before.began)
         return now
+
+
+def _after_recall(attempt, before):
+    """If the history goes on from a response with a recall: all that the provider had read and written
+    by its end, how much of that the client lacks, and what the client has added."""
+    for at, item in enumerate(attempt.history[before.length :], before.length + 1):
+        if earlier := attempt.conversation.joined.get(item.get("id")):
+            first, last = earlier.hops[0], earlier.hops[-1]
+            stem = last.digests[1:] + [measure_item(item)[0] for item in last.output]
+            hidden = count_tokens(last.input + last.output) - count_tokens(first.input)
+            return stem, hidden, [measure_item(item)[0] for item in attempt.history[at:]]
+    return None

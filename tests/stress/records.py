@@ -4,11 +4,14 @@ Every piece of content carries a numbered mark, so it can be traced wherever it 
 """
 
 import asyncio
+import itertools
 import re
 import time
 from dataclasses import dataclass, field
 
 import msgspec
+
+from tests.recall.model import TOOL
 
 CONTENT, HANDOFF, CREDENTIAL = "CONFIDENTIAL", "HANDOFF", "sk-stress"
 _CONTENT, _HANDOFF = (re.compile(rb"%s(\d+)x" % name.encode()) for name in (CONTENT, HANDOFF))
@@ -38,6 +41,7 @@ class Conversation:
     attempts: dict = field(default_factory=dict)
     handoffs: dict = field(default_factory=dict)
     compactions: dict = field(default_factory=dict)  # by the id in their side calls
+    joined: dict = field(default_factory=dict)  # attempts with a recall, by the id of their last item
     has_asked: bool = False  # for a compaction that its size did not call for
 
 
@@ -88,6 +92,12 @@ class Attempt:
     @property
     def succeeded(self):
         return bool(self.response) and self.response.get("status") == "completed"
+
+    @property
+    def hops(self):
+        """The calls that the provider took, from the first in which the model recalled."""
+        calls = [call for call in self.calls if call.digests and not call.rejection]
+        return [*itertools.dropwhile(lambda call: not any(i.get("name") == TOOL for i in call.output), calls)]
 
     def reach(self, phase):
         if self.ambush and phase in ("summarizer", "provider"):

@@ -8,6 +8,7 @@ import json
 import msgspec
 from aiohttp import web
 
+from tests.recall.model import TOOL, declared_tools, recall
 from tests.standin import Fault, Provider, seal
 from tests.standin.ciphertext import PREFIX
 from tests.standin.items import assistant_message, function_call, reasoning
@@ -16,8 +17,8 @@ from tests.standin.server import build_runner
 from tests.standin.tokens import encoding
 from tests.stress.records import CONTENT, HANDOFF, Compaction, Handoff, marks_in
 
-# The proxy is told the first three. It has to learn the last from an overflow.
-WINDOWS = {"large": 6000, "remote": 6000, "masked": 5000, "small": 4000}
+# The proxy is told the first four. It has to learn the last from an overflow.
+WINDOWS = {"large": 6000, "trimmed": 9000, "remote": 6000, "masked": 5000, "small": 4000}
 _KEPT_RESPONSES = 3000
 
 
@@ -127,6 +128,9 @@ class Witness(Provider):
         if number % 7 == 0:
             return [assistant_message(f"{CONTENT}0x Finished, {number}. ✓")]
         calls = [function_call("read", path=f"src/{number}_{n}.py") for n in range(1 + (number % 5 == 0))]
+        if number % 11 < 2 and TOOL in declared_tools(call):
+            said = [assistant_message("Looking it up.")] * (number % 2)
+            return [reasoning(), *said, recall(items=["#1"]), *calls[1:]]
         return [reasoning(), *calls] if number % 3 else calls
 
     async def _summarize(self, call):

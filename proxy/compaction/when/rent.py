@@ -221,7 +221,7 @@ def _estimate(now: Situation, past: Tally, calls: int) -> tuple[Deal, int]:
             deal.rewritten += size - bulk
     deal.freed = min(deal.freed, now.tokens)
     deal.rewritten += recent - newest
-    if not now.cache.hits_any_prefix and not past.has_breakpoint:
+    if past.edge and not now.cache.hits_any_prefix and not past.has_breakpoint:
         deal.rewritten = max(deal.rewritten, now.tokens - _fixed(now) - deal.freed - newest)
     return deal, recent
 

@@ -2,9 +2,10 @@
 
 MODEL = "gpt-5.5"
 INSTRUCTIONS = "You read long books."
+FACT = "The vault opens with ZK-4471-quartz."
 TURNS = ["Read the next pages.", "Read the next pages, to the end."]
 
 
 def read_page(number: int) -> str:
     """Return the text of one page."""
-    return f"page {number} " * 200
+    return f"page {number} " * 200 + (FACT if number == 1 else "")

@@ -3,18 +3,17 @@
 const { openai } = require("@ai-sdk/openai");
 const { generateText, stepCountIs, streamText, tool } = require("ai");
 const { z } = require("zod");
-
-const TURNS = ["Read the next pages.", "Read the next pages, to the end."];
+const { INSTRUCTIONS, MODEL, TURNS, readPage } = require("./task.cjs");
 
 async function main(mode) {
   const request = {
-    model: openai.responses("gpt-5.5"),
-    instructions: "You read long books.",
+    model: openai.responses(MODEL),
+    instructions: INSTRUCTIONS,
     stopWhen: stepCountIs(100),
     tools: {
       read_page: tool({
         inputSchema: z.object({ number: z.number() }),
-        execute: ({ number }) => `page ${number} `.repeat(200),
+        execute: readPage,
       }),
     },
   };
