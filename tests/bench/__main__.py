@@ -8,13 +8,13 @@ from statistics import median
 import aiohttp
 import uvloop
 
-from tests.bench import measures, peers
+from tests.bench import measures, peers, recall_search
 from tests.bench.measures import KB, MB
 from tests.bench.targets import Bench, is_installed
 from tests.integration.release import RELEASE_COMMAND
 
 BARE, OURS, RELEASE = "bare forwarder", "proxy", "last release"
-PARTS = ("cpu", "latency", "throughput", "events", "websocket", "cold", "crowd", "start", "release")
+PARTS = ("cpu", "latency", "throughput", "events", "websocket", "cold", "crowd", "start", "release", "recall")
 
 
 def show(title, figures):
@@ -90,6 +90,23 @@ async def against_release(bench, session, rounds):
         judge("CPU a request ÷ the release's", cpu[OURS] / cpu[RELEASE], at_most=1.05, digits=3)
 
 
+async def recall(bench, session, rounds):
+    await bench.direct()
+    pair = [await bench.proxy(), await bench.proxy("without recall", recall="false")]
+    await asyncio.sleep(measures.WARM_UP_SECONDS)
+    for title, size in (("400 KB", 400 * KB), ("4 MB", 4 * MB)):
+        show(
+            f"CPU ms a request at {title}", cpu := await measures.cpu_per_request(session, pair, size, rounds)
+        )
+        judge("with recall on ÷ off", cpu[OURS] / cpu["without recall"], at_most=1.05, digits=3)
+    searches = recall_search.measure()
+    for size, figures in searches.items():
+        show(f"The first search of {size} MB", figures)
+    judge("the slowest query at 4 MB, ms", searches[4]["slowest_ms"], at_most=100)
+    for name in ("slowest_ms", "peak_mb"):
+        judge(f"{name}, 40 MB / 4 MB", searches[40][name] / searches[4][name], at_most=12)
+
+
 async def alone(bench, session, parts):
     """Each of these gets a new proxy, so that peak memory is its own."""
     await bench.direct()
@@ -125,9 +142,10 @@ async def main(options):
             if set(parts) & set(PARTS[:5]):
                 with contextlib.ExitStack() as stack:
                     await compare(Bench(stack, folder), session, parts, options.peers)
-            if "release" in parts:
-                with contextlib.ExitStack() as stack:
-                    await against_release(Bench(stack, folder), session, options.release_rounds)
+            for part, measure in (("release", against_release), ("recall", recall)):
+                if part in parts:
+                    with contextlib.ExitStack() as stack:
+                        await measure(Bench(stack, folder), session, options.release_rounds)
             with contextlib.ExitStack() as stack:
                 await alone(Bench(stack, folder), session, parts)
 
@@ -139,7 +157,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--only", nargs="+", choices=PARTS)
     parser.add_argument(
-        "--release-rounds", type=int, default=40, metavar="N", help="turns each, beside the last release"
+        "--release-rounds", type=int, default=40, metavar="N", help="turns each, for release and recall"
     )
     options = parser.parse_args()
     if options.peers:

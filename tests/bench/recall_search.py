@@ -1,4 +1,4 @@
-"""What the first search of a history costs. Run it alone with `python -m tests.bench.recall_search`."""
+"""What the first search of a history costs."""
 
 import json
 import sysconfig
@@ -67,8 +67,3 @@ def measure(megabytes=(4, 40), repeats=3):
             "peak_mb": peak / MB,
         }
     return figures
-
-
-if __name__ == "__main__":
-    for size, figures in measure().items():
-        print(f"{size} MB:", ", ".join(f"{name} {value:.1f}" for name, value in figures.items()))

@@ -90,11 +90,12 @@ class Bench:
             "bare forwarder", port, sys.executable, "-m", "tests.bench.forwarder", port, origin
         )
 
-    async def proxy(self, name="proxy", store=None, command=COMMAND):
+    async def proxy(self, name="proxy", store=None, command=COMMAND, **settings):
         port, admin = free_port(), free_port()
         flags = ["--upstream", self.upstream, "--port", port, "--admin-port", admin, "--strategy", "summary"]
         flags += ["--store", store or self.folder / f"{port}.db"]
-        env = {"COMPACTION_PROXY_SECRET": "5e" * 32}
+        settings["secret"] = "5e" * 32
+        env = {f"COMPACTION_PROXY_{name.upper()}": value for name, value in settings.items()}
         return await self.start(
             name, port, command, "serve", *flags, env=env, probe=f"http://127.0.0.1:{admin}/readyz"
         )

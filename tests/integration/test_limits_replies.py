@@ -66,8 +66,20 @@ async def test_a_compressed_bomb_is_relayed_as_it_came(tmp_path, encoding):
         assert await proxy.metric("faults_total", cause="observing") == len(units)
 
 
+async def test_a_bomb_that_might_hide_a_recall_is_not_passed_on(tmp_path):
+    async with capped(tmp_path, 'context_window = 8000\nstrategy = "mask"', memory=3.5 * MAX_BODY) as (
+        proxy,
+        sink,
+    ):
+        sink.headers, sink.chunks = {"Content-Encoding": "zstd"}, [encode(b"A" * 100 * MIB, "zstd")] * 30
+        request = REQUEST | {"input": worked_history(20)}
+        async with session() as client, client.post(f"{proxy.url}/responses", json=request) as reply:
+            assert (reply.status, (await reply.json())["error"]["code"]) == (502, "upstream_unreadable")
+
+
 async def test_a_bomb_for_a_summary_does_not_end_the_turn(tmp_path):
-    async with capped(tmp_path, "context_window = 8000\nretries = 0", memory=3.5 * MAX_BODY) as (proxy, sink):
+    config = "context_window = 8000\nretries = 0\nrecall = false"  # The client's own reply is a bomb too.
+    async with capped(tmp_path, config, memory=3.5 * MAX_BODY) as (proxy, sink):
         sink.headers, sink.chunks = {"Content-Encoding": "zstd"}, [encode(b"A" * 100 * MIB, "zstd")] * 30
         async with session() as client:
             request = REQUEST | {"input": worked_history(20)}

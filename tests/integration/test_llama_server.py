@@ -2,9 +2,15 @@
 
 import openai
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from tests.integration.programs import TOOLS, running
 from tests.integration.tool_loop import completed_compactions
+from tests.recall.model import FACT, TOOL, Model, declared_tools, quoting, recall, recalled
+from tests.standin import Provider
+from tests.standin.items import assistant_message, function_call, text_of
+from tests.support.agent import Agent, call, user
 from tests.support.process import ProxyProcess, free_port, wait_until_ready
 
 WINDOW = 2048
@@ -54,3 +60,42 @@ async def test_four_windows_with_no_window_configured(llama_url, tmp_path):
     async with openai.AsyncOpenAI(base_url=llama_url, api_key="unused", max_retries=0) as direct:
         with pytest.raises(openai.BadRequestError, match="exceeds the available context size"):
             await direct.responses.create(model="smol", input=history)
+
+
+@pytest.mark.timeout(900)
+async def test_it_takes_the_declaration_and_the_hidden_steps(llama_url, tmp_path):
+    """The model is too small to recall. So the server judges each request, and a script answers it."""
+    accepted = []
+
+    async def relay(request):
+        body = await request.json()
+        judged = await call(
+            "POST", f"{llama_url}/responses", json=body | {"max_output_tokens": 1, "stream": False}
+        )
+        if judged.status != 200:
+            return web.Response(status=judged.status, body=judged.raw, content_type="application/json")
+        accepted.append(body)
+        answer = await call("POST", f"{scripted.url}/responses", json=body)
+        return web.Response(body=answer.raw, headers={"Content-Type": answer.headers["Content-Type"]})
+
+    model, app = Model(), web.Application()
+    app.router.add_post("/v1/responses", relay)
+    async with (
+        Provider(reply=model) as scripted,
+        TestServer(app) as server,
+        ProxyProcess(str(server.make_url("/v1")), tmp_path, "--strategy", "mask") as proxy,
+    ):
+        agent = Agent(proxy.url, tokens=150, model="smol")
+        model.then(*[[function_call("read")] for _ in range(4)])
+        await agent.step()
+        agent.new[0]["output"] += f"\n{FACT}"
+        await agent.run(2)
+        assert (await agent.step({"x-compaction": "now"})).action == "compacted"
+        model.then([recall(items=["#3"])], quoting, [assistant_message("Done.")])
+        assert text_of((await agent.step()).output[0]) == FACT
+        agent.new = [user("Thanks.")]
+        await agent.step()
+    assert (
+        TOOL in declared_tools(scripted.client_calls[-1]) and FACT in recalled(scripted.client_calls[-1])[0]
+    )
+    assert accepted[-1]["input"][: len(accepted[-2]["input"])] == accepted[-2]["input"]

@@ -3,8 +3,10 @@
 import shutil
 
 from tests.integration.release import ReleaseProcess
+from tests.recall.model import FACT, TOOL, Model, declared_tools, quoting, recall
 from tests.server.support import eventually
 from tests.standin import Provider
+from tests.standin.items import function_call, text_of
 from tests.support.agent import Agent, post, tool_pair, user, worked_history
 from tests.support.process import ProxyProcess
 
@@ -97,3 +99,29 @@ async def test_the_release_opens_a_sqlite_file_that_we_are_using_and_shares_its_
             assert [(await post(r.url, input=history)).action for r in replicas] == ["compacted", "reused"]
             assert provider.client_calls[-1].raw == provider.client_calls[-2].raw
         assert await proxy.metric("faults_total") == await release.metric("faults_total") == 0
+
+
+async def test_in_a_rolling_upgrade_the_release_never_offers_a_tool_that_it_would_not_answer(tmp_path):
+    flags = (*WINDOW, "--strategy", "summary")
+    async with (
+        Provider(window=8000, reply=(model := Model())) as provider,
+        ProxyProcess(provider.url, tmp_path, *flags) as proxy,
+        ReleaseProcess(provider.url, tmp_path, *flags) as release,
+    ):
+        agent = Agent(proxy.url)
+        await agent.step()
+        agent.new[0]["output"] += FACT
+        await agent.run(20)
+        for _ in range(6):
+            agent.url = proxy.url
+            if TOOL in declared_tools(provider.client_calls[-1]):
+                model.then([recall()], lambda call: [*quoting(call), function_call("read")])
+                assert text_of((await agent.step()).output[0]) == FACT
+            agent.url, before = release.url, len(provider.calls)
+            await agent.run(4)
+            assert not any(TOOL.encode() in call.raw for call in provider.calls[before:])
+            agent.url = proxy.url
+            await agent.run(10)
+        assert await proxy.metric("recalls_total", outcome="found") >= 2
+        assert await proxy.metric("faults_total") == await release.metric("faults_total") == 0
+    assert provider.rejections == []
