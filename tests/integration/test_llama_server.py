@@ -16,6 +16,8 @@ from tests.support.process import ProxyProcess, free_port, wait_until_ready
 WINDOW = 2048
 WINDOWS = 4
 MAX_TURNS = 40
+# The model is too small to write the sections that the built-in prompt requires.
+PROMPT = 'compact_prompt = "Describe the birds and the ponds in two sentences."'
 
 
 @pytest.fixture
@@ -42,7 +44,7 @@ def field_notes(day):
 async def test_four_windows_with_no_window_configured(llama_url, tmp_path):
     history = [{"role": "system", "content": "Answer in one short sentence."}]
     async with (
-        ProxyProcess(llama_url, tmp_path) as proxy,
+        ProxyProcess(llama_url, tmp_path, config=PROMPT) as proxy,
         openai.AsyncOpenAI(base_url=proxy.url, api_key="unused", max_retries=0) as client,
     ):
         for day in range(1, MAX_TURNS):

@@ -13,7 +13,7 @@ from tests.standin.items import assistant_message
 from tests.store.contract import save
 from tests.store.served import FULL, replica
 from tests.store.sites import NEW_SECRET, SECRET, ValkeySite, active_ids, eventually, prints, scope, summary
-from tests.support.agent import Agent, call, post
+from tests.support.agent import Agent, call, post, user
 from tests.support.valkey import valkey
 from tests.support.wire import Wire
 
@@ -39,6 +39,9 @@ async def test_a_checkpoint_made_elsewhere_costs_one_round_trip_before_forwardin
         async with replica(provider, site) as maker:
             await post(maker.url, input=FULL)
         async with replica(provider, site, store=wire.url) as other:
+            # Once a minute, a replica also reads how this model takes the recall tool.
+            await post(other.url, input=[user("Another task."), *FULL[1:]])
+            await asyncio.sleep(1)
             await eventually(lambda: other.metric("store_bytes"))  # Its upkeep is then idle.
             before, sends = wire.sends, []
             provider.reply = lambda call: sends.append(wire.sends - before) or [assistant_message("Done.")]
