@@ -6,11 +6,13 @@ from functools import partial
 from proxy.accounting.books import Books
 from proxy.background import Tasks
 from proxy.compaction.engine import Engine
+from proxy.compaction.following import Follower
 from proxy.compaction.learned.support import Support
 from proxy.compaction.learned.windows import Windows
 from proxy.compaction.learning import Learner
 from proxy.compaction.matching import Matcher
 from proxy.compaction.ports import HookRunner
+from proxy.compaction.rivals import Rivals
 from proxy.compaction.run.compactor import Compactor
 from proxy.compaction.run.hooks import Hooks
 from proxy.compaction.run.installing import Installer
@@ -51,10 +53,11 @@ class RequestPath:
         self.jobs = jobs = Jobs(checkpoints, books, settings.lease_seconds, settings.unused_after_seconds)
 
         windows, support = Windows(), Support(checkpoints)
-        matcher = Matcher(checkpoints, windows, support, wrappers)
-        stage = Stage(matcher, windows, support, books, wrappers, settings.max_side_calls)
-        compactor = Compactor(books, support, stage, Installer(checkpoints, books, run_hook))
-        engine = Engine(matcher, Thrift(support), jobs, compactor)
+        follower = Follower(checkpoints, books)
+        matcher = Matcher(checkpoints, windows, support, follower, wrappers)
+        stage = Stage(matcher, windows, support, follower, books, wrappers, settings.max_side_calls)
+        compactor = Compactor(books, support, stage, Installer(checkpoints, follower, books, run_hook))
+        engine = Engine(matcher, Thrift(support), Rivals(books), jobs, compactor)
         learner = Learner(checkpoints, windows, matcher, engine)
 
         max_bytes = self.admission.max_body_bytes

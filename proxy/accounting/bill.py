@@ -92,6 +92,8 @@ def _shadow_floor(turn: Turn, limit: int) -> int:
 def _prefix_break(turn: Turn, plan: Plan) -> str:
     position = plan.position
     last = position.last
+    if turn.has_lost_checkpoint or turn.unstored:
+        return "client_history"
     # A reminder goes in at the end, and so breaks nothing.
     changed = last and last.checkpoint_id != position.checkpoint_id
     if plan.compacted or (changed and not (plan.checkpoint and plan.checkpoint.notices)):

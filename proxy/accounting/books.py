@@ -13,7 +13,7 @@ from proxy.accounting.spending import Spending
 from proxy.background import Tasks
 from proxy.compaction.policy import Model
 from proxy.compaction.ports import Turn
-from proxy.compaction.records import Checkpoint, Report
+from proxy.compaction.records import Checkpoint, Edit, Report
 from proxy.responses.reply import Usage
 from proxy.store.accounts import Event, Point, Summary
 from proxy.store.store import Store
@@ -54,6 +54,7 @@ class Books:
         self._accounts = store.accounts
         self._spending = Spending(store.vault, tasks)
         self._last_seen: OrderedDict[str, float] = OrderedDict()
+        self._advised: set[str] = set()
         self._declared: set[Who] = set()
         for cause in faults.CAUSES:
             metrics.declare("faults", (cause,))
@@ -136,6 +137,26 @@ class Books:
 
     def skipped(self, turn: Turn, cause: str) -> None:
         self.metrics.add("compactions_skipped", (*self._who(turn), cause))
+
+    def unmatched(self, turn: Turn, edit: Edit) -> None:
+        journal.log_unmatched(turn, edit)
+        # A release that knows no `edit` shows the event as a compaction that did not complete.
+        report = Report(
+            id="",
+            model=turn.model,
+            trigger="",
+            reason="",
+            phase="",
+            strategy="",
+            status="unmatched",
+            started_at=time.time(),
+        )
+        self._post(self._who(turn), turn.scope.conversation, _summary(turn), {}, Event(report, edit=edit))
+
+    def advise(self, advice: str) -> None:
+        if advice not in self._advised:
+            self._advised.add(advice)
+            journal.log_advice(advice)
 
     def never_used(self, team: str, report: Report) -> None:
         who = self.who(report.model, team, "on")

@@ -5,7 +5,7 @@ import logging
 import msgspec
 
 from proxy.compaction.ports import Turn
-from proxy.compaction.records import Report
+from proxy.compaction.records import Edit, Report
 
 log = logging.getLogger("proxy")
 
@@ -38,6 +38,21 @@ def log_end(turn: Turn, report: Report) -> None:
             lossy,
             extra={"fields": {"event": "accuracy_warning", "conversation": turn.scope.conversation}},
         )
+
+
+def log_unmatched(turn: Turn, edit: Edit) -> None:
+    about = {"event": "checkpoint_unmatched", "conversation": turn.scope.conversation}
+    log.warning(
+        "the client changed item #%d (%s) of conversation %s, so its newest checkpoint no longer matches",
+        edit.position,
+        edit.kind,
+        turn.scope.conversation,
+        extra={"fields": about | msgspec.to_builtins(edit)},
+    )
+
+
+def log_advice(advice: str) -> None:
+    log.warning("%s", advice, extra={"fields": {"event": "advice"}})
 
 
 def _fields(event: str, turn: Turn, report: Report) -> dict[str, object]:

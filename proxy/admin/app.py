@@ -11,6 +11,7 @@ from proxy.accounting.metrics import CONTENT_TYPE, Metrics
 from proxy.admin import page
 from proxy.admin.access import check_access
 from proxy.admin.conversations import Conversations, read_query
+from proxy.admin.rebuilding import ask_for_rebuild
 from proxy.config import Settings
 from proxy.pages import content_security_policy
 from proxy.responses import wire
@@ -79,6 +80,18 @@ def admin_app(
     @routes.get("/api/conversations/{id:.+}")
     async def show(request: web.Request) -> web.Response:
         return _json(await conversations.detail(request.match_info["id"]))
+
+    @routes.post("/api/conversations/{id:.+}/rebuild")
+    async def rebuild(request: web.Request) -> web.Response:
+        account = await conversations.find(request.match_info["id"])
+        await ask_for_rebuild(store, account.id)
+        return _json({"id": account.id, "rebuild": "at the next request"})
+
+    @routes.post("/conversations/{id:.+}/rebuild")
+    async def rebuild_from_the_page(request: web.Request) -> web.Response:
+        account = await conversations.find(request.match_info["id"])
+        await ask_for_rebuild(store, account.id)
+        return web.Response(status=303, headers={"Location": f"/conversations/{account.id}#rebuilding"})
 
     @routes.delete("/api/conversations/{id:.+}")
     async def erase(request: web.Request) -> web.Response:

@@ -10,8 +10,11 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+from proxy.compaction.keep import declaring
 from proxy.compaction.records import Scope
+from proxy.compaction.when.offer import FORMS, Offer
 from proxy.config import explain
+from proxy.responses import wire
 from proxy.responses.errors import Refusal
 from proxy.responses.wire import Json
 from proxy.store.accounts import TOTALS, Account, Event, Point
@@ -95,19 +98,29 @@ class Conversations:
 
     async def detail(self, id_or_label: str) -> Json:
         account, accounts = await self.find(id_or_label), self.store.accounts
+        events = await accounts.events(account.id)
+        made = [event for event in events if not event.edit]
+        newest = next((event for event in reversed(made) if event.fingerprint), None)
         return _overview(account) | {
             "points": [_point(point) for point in await accounts.points(account.id)],
-            "checkpoints": [
-                await self._checkpoint(account, event) for event in await accounts.events(account.id)
+            "checkpoints": [await self._checkpoint(account, event, event is newest) for event in made],
+            "client_edits": [
+                {"time": event.report.started_at} | msgspec.to_builtins(event.edit)
+                for event in events
+                if event.edit
             ],
         }
 
-    async def _checkpoint(self, account: Account, event: Event) -> Json:
+    async def _checkpoint(self, account: Account, event: Event, is_newest: bool) -> Json:
         shown: Json = msgspec.to_builtins(event.report) | {"installed_at": event.installed_at or None}
         if self.show_summaries and event.fingerprint:
             scope = Scope(account.id.partition("-")[0], event.family, account.id)
             found = await self.store.checkpoints.find(scope, event.fingerprint)
-            shown["summary"] = next((c.summary for c in found.active if c.id == event.report.id), None)
+            checkpoint = next((c for c in found.active if c.id == event.report.id), None)
+            shown["summary"] = checkpoint.summary if checkpoint else None
+            if checkpoint and (is_newest or event.report.strategy != "trim"):  # Trims are many and large.
+                runs = declaring.declared(checkpoint, Offer(FORMS[0], is_proven=True))
+                shown["replacement"] = wire.loads(b"[%s]" % wire.join(runs))
         return shown
 
 

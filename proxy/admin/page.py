@@ -11,7 +11,8 @@ from proxy.config import Settings
 from proxy.pages import render
 from proxy.pages.chart import render_chart
 from proxy.responses.errors import Refusal
-from proxy.responses.wire import Json
+from proxy.responses.items import text_of, type_of
+from proxy.responses.wire import Json, as_list, as_object, as_text
 from proxy.store.accounts import Point
 
 
@@ -46,7 +47,18 @@ def problem(refusal: Refusal) -> str:
 def _conversation(detail: Json) -> str:
     installed = [each["installed_at"] for each in detail["checkpoints"] if each["installed_at"]]
     chart = render_chart([Point(*point.values()) for point in detail["points"]], installed)
-    return render("conversation.html", conversation=detail, chart=chart)
+    newest: list[Json] = next(
+        (each["replacement"] for each in reversed(detail["checkpoints"]) if "replacement" in each), []
+    )
+    return render(
+        "conversation.html", conversation=detail, chart=chart, replacement=[*map(_readable, newest)]
+    )
+
+
+def _readable(item: Json) -> tuple[str, str]:
+    title = " ".join(filter(None, (as_text(item.get("role")) or type_of(item), as_text(item.get("name")))))
+    tools = ", ".join(as_text(as_object(tool).get("name")) for tool in as_list(item.get("tools")))
+    return title, text_of(item) or as_text(item.get("arguments") or item.get("input")) or tools
 
 
 def _base_url(settings: Settings) -> str:

@@ -5,25 +5,33 @@ import time
 from dataclasses import replace
 from functools import partial
 
+from cachetools import LRUCache
+
 from proxy import faults
 from proxy.compaction.matching import Matcher
 from proxy.compaction.ports import Turn
 from proxy.compaction.records import Checkpoint
+from proxy.compaction.rivals import Rivals
 from proxy.compaction.run.compactor import Compactor
+from proxy.compaction.run.installing import UNSTORED
 from proxy.compaction.run.jobs import Contended, Job, Jobs
 from proxy.compaction.strategies.table import strategy_of
 from proxy.compaction.thrift import Thrift
 from proxy.compaction.when.decide import Compact, Pass, Use, Wait, decide
 from proxy.compaction.when.plan import Plan
 from proxy.compaction.when.situation import size_of
-from proxy.compaction.when.triggers import CONTEXT_LIMIT, ECONOMY, Cause
+from proxy.compaction.when.triggers import CONTEXT_LIMIT, ECONOMY, USER_REQUESTED, Cause
 from proxy.responses.errors import Refusal
 
 _MAX_ROUNDS = 4
 
 
 class Engine:
-    def __init__(self, matcher: Matcher, thrift: Thrift, jobs: Jobs, compactor: Compactor) -> None:
+    def __init__(
+        self, matcher: Matcher, thrift: Thrift, rivals: Rivals, jobs: Jobs, compactor: Compactor
+    ) -> None:
+        self._rivals = rivals
+        self._rebuilt: LRUCache[str, bool] = LRUCache(1000)  # One that fails is not tried on every request.
         self._matcher, self._thrift, self._jobs, self._compactor = matcher, thrift, jobs, compactor
 
     async def plan(self, turn: Turn, demand: Cause | None = None) -> Plan:
@@ -32,6 +40,14 @@ class Engine:
             await self._with_cut(turn, await self._matcher.match(turn)),
             strategy_of(turn.policy).is_due,
         )
+        if not plan.position.last:
+            self._rivals.new_branch(turn)
+        # An older mark may match although the newest checkpoint no longer does.
+        is_growing = plan.cut or plan.at_most >= plan.limits.limit
+        if is_growing and await self._matcher.follow(turn, plan.position.found):
+            plan = await self._with_cut(turn, await self._matcher.match(turn))
+        if plan.position.found.rebuilds:
+            demand = self._rebuild(plan) or demand
         waited, compacted, was_trim_declined, rounds, is_settled = 0.0, False, False, 0, False
         while rounds < _MAX_ROUNDS and not is_settled:
             underway = self._jobs.underway(turn, plan.position)
@@ -56,6 +72,8 @@ class Engine:
             was_trim_declined |= is_trim and not has_changed
             # A wait that changed nothing is bounded by time, and is no round.
             rounds += has_changed or isinstance(decision, Use)
+        if compacted and plan.checkpoint and plan.checkpoint.report.strategy != "trim":
+            self._rivals.reached_our_limit(turn)
         if compacted or waited or was_trim_declined:
             return replace(plan, compacted=compacted, stalled=waited, was_trim_declined=was_trim_declined)
         return plan
@@ -63,9 +81,9 @@ class Engine:
     async def prepare(self, turn: Turn, plan: Plan, tokens: int) -> None:
         """Begin a summary in the background, if one is due. `tokens` counts the reply in."""
         position, policy = plan.position, turn.policy
-        if not (policy.prepare and strategy_of(policy).calls_model and position.last):
+        if not (policy.prepare and strategy_of(policy).calls_model and position.found.mark):
             return
-        if position.prepared or self._jobs.underway(turn, position):
+        if position.prepared or self._jobs.underway(turn, position) or self._rivals.compacts_first(turn):
             return
         if tokens >= plan.limits.early:
             # The next request's trim may make it needless.
@@ -74,6 +92,13 @@ class Engine:
         elif plan.cut and plan.cut.kind == "summary":
             self._thrift.summarizing(turn, plan)
             self._start(turn, plan, Compact(Cause(ECONOMY, ahead=True, why=plan.cut.why)))
+
+    def _rebuild(self, plan: Plan) -> Cause | None:
+        for asked in plan.position.found.rebuilds:
+            if asked.base_id == plan.position.checkpoint_id and asked.id not in self._rebuilt:
+                self._rebuilt[asked.id] = True
+                return Cause(USER_REQUESTED, afresh=True, plain=True, why="rebuilt on request")
+        return None
 
     async def _with_cut(self, turn: Turn, plan: Plan) -> Plan:
         try:
@@ -101,10 +126,13 @@ class Engine:
         if isinstance(outcome, Refusal) and not job.ahead:
             raise outcome
         # A compaction of an earlier state of the history may not be enough, or a prepared one may yet serve.
-        is_of_this_history = job.fingerprint == turn.history.fingerprint(len(turn.history))
+        is_of_this_history = job.history == turn.history.fingerprint(len(turn.history))
+        if is_of_this_history and isinstance(outcome, Checkpoint) and outcome.ticket == UNSTORED:
+            turn.unstored = outcome
         return is_of_this_history and not job.ahead and (is_new or not plan.position.prepared)
 
     async def _activate(self, turn: Turn, prepared: Checkpoint, base: Checkpoint | None) -> Refusal | None:
+        self._jobs.used(prepared)
         try:
             await self._compactor.installer.activate(turn, prepared, base)
         except Refusal as refusal:
@@ -112,5 +140,7 @@ class Engine:
         return None
 
     def _start(self, turn: Turn, plan: Plan, decision: Compact) -> Job:
+        if decision.cause.ahead:
+            self._rivals.preparing(turn)
         work = partial(self._compactor.compact, turn, plan, decision.cause)
         return self._jobs.start(turn, plan.position, decision, work)

@@ -17,6 +17,8 @@ from proxy.responses.items import HOSTED_TYPES, WRAPPERS, Kind, classify, text_o
 from proxy.responses.reply import Reply, Usage
 from proxy.responses.wire import Json, as_text
 
+_MAX_SCALE = 3
+
 
 class Learner:
     def __init__(self, store: CheckpointStore, windows: Windows, matcher: Matcher, engine: Engine) -> None:
@@ -46,6 +48,7 @@ class Learner:
             recorded_as=recorded_as,
             time=turn.clock(),
             shadow=plan.shadow,
+            scale=position.scale if estimated else _scale(plan, tokens),
         )
         if turn.scope.family:
             self._store.keep_mark(turn.scope, mark, position.last)
@@ -104,6 +107,13 @@ class Learner:
             return 0
         estimate = await self._matcher.count(turn, replace(plan.position, mark=None))
         return estimate.tokens if estimate.visible > usage.input * 1.3 else 0
+
+
+def _scale(plan: Plan, tokens: int) -> float:
+    position = plan.position
+    if position.mark or not plan.estimate:
+        return position.scale
+    return min(_MAX_SCALE, max(1, tokens * position.scale / max(1, plan.estimate.tokens)))
 
 
 def _output_sizes(output: list[Json], usage: Usage) -> Iterator[tuple[str, int]]:

@@ -7,6 +7,8 @@ from functools import partial
 
 from cachetools import FIFOCache, LRUCache
 
+from proxy import faults
+from proxy.compaction.following import Follower
 from proxy.compaction.keep.withdrawing import withdrawn, without_breakpoints
 from proxy.compaction.learned.support import Support
 from proxy.compaction.learned.windows import Windows
@@ -22,8 +24,14 @@ _VARIANT_BYTES = 32 << 20
 
 class Matcher:
     def __init__(
-        self, store: CheckpointStore, windows: Windows, support: Support, wrappers: tuple[str, ...]
+        self,
+        store: CheckpointStore,
+        windows: Windows,
+        support: Support,
+        follower: Follower,
+        wrappers: tuple[str, ...],
     ) -> None:
+        self._follower = follower
         self._store = store
         self._windows = windows
         self._support = support
@@ -37,6 +45,8 @@ class Matcher:
         history = turn.history
         found = await self._store.find(turn.scope, history.outline.prints) if turn.scope.family else Found()
         position = await self._position(turn, found if use_checkpoints else Found(mark=found.mark))
+        if use_checkpoints and position.is_edited and await self.follow(turn, found):
+            position = await self._position(turn, await self._store.find(turn.scope, history.outline.prints))
         window = await self._windows.of(turn, turn.model)
         prefix = position.prefix_tokens(history) if turn.policy.limit_scope != "total" else 0
         limits = Limits.of(turn.policy, window.tokens, prefix)
@@ -47,6 +57,17 @@ class Matcher:
         if estimate.tokens >= limits.limit and (model := previous_model(position)[0]):
             return replace(plan, previous_window=(await self._windows.of(turn, model)).tokens)
         return plan
+
+    async def follow(self, turn: Turn, found: Found) -> bool:
+        """Whether a checkpoint was moved onto this history. A request looks once."""
+        if turn.was_followed:
+            return False
+        turn.was_followed = True
+        try:
+            return await self._follower.follow(turn, found)
+        except Exception as error:
+            faults.survived("planning", error)
+            return False
 
     async def estimate(self, turn: Turn, plan: Plan) -> Estimate:
         return plan.estimate or await self.count(turn, plan.position)
@@ -63,17 +84,18 @@ class Matcher:
             # The client's own compaction must fit the window, and nothing can be compacted for it.
             restores = not turn.is_parting
             make = partial(withdrawn, checkpoint, turn.history, self._wrappers, restores)
-            checkpoint = await self._variant(f"{checkpoint.id} withdrawn {restores}", make)
+            checkpoint = await self._variant(checkpoint, f"withdrawn {restores}", make)
         if checkpoint and checkpoint.has_breakpoints:
             takes_breakpoints = await self._support.takes_breakpoints(turn)
             if takes_breakpoints is False:
                 make = partial(without_breakpoints, checkpoint, self._wrappers)
-                checkpoint = await self._variant(f"{checkpoint.id} bare", make)
+                checkpoint = await self._variant(checkpoint, f"bare {bool(checkpoint.declaration)}", make)
         position = Position.of(turn, found, checkpoint, offer)
         position.tries_breakpoints = bool(checkpoint and checkpoint.has_breakpoints and not takes_breakpoints)
         return position
 
-    async def _variant(self, key: str, make: Callable[[], Checkpoint]) -> Checkpoint:
+    async def _variant(self, of: Checkpoint, how: str, make: Callable[[], Checkpoint]) -> Checkpoint:
+        key = f"{of.id} {of.fingerprint.hex()} {how}"
         if not (variant := self._variants.get(key)):
             variant = self._variants[key] = await asyncio.to_thread(make)
         return variant

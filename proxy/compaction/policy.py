@@ -65,6 +65,7 @@ class Policy(Section, frozen=True):
     new_window_tool: str = ""
     recall: bool = True
     trim: bool = True
+    follow_pruning: bool = True
 
     user_message_tokens: Count = 20_000
     remote_message_tokens: Count = 64_000

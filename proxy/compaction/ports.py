@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from proxy.compaction.policy import Hook, Model, Policy
-from proxy.compaction.records import Checkpoint, Mark, Report, Scope
+from proxy.compaction.records import Checkpoint, Edit, Mark, Report, Scope, Trail
 from proxy.history.outline import History
 from proxy.responses.reply import Reply, Usage
 from proxy.responses.wire import Json
@@ -56,6 +56,9 @@ class Turn:
     may_trim: bool = False  # if the provider takes the tool
     is_parting: bool = False  # the client is about to replace its history with a compaction of its own
     refused: tuple[Feature, ...] = ()  # what we had added to the earlier tries that were refused
+    was_followed: bool = False  # its history has been compared with that of the newest checkpoint
+    has_lost_checkpoint: bool = False  # to an edit that this request is the first to show
+    unstored: Checkpoint | None = None  # made for this request alone, since no other could match it
 
     def settings_of(self, model: str) -> Model:
         return self.models.get(model, _NO_SETTINGS)
@@ -72,6 +75,7 @@ class Found:
     active: list[Checkpoint] = field(default_factory=list)  # one fingerprint's revisions, newest first
     prepared: list[Checkpoint] = field(default_factory=list)
     hidden: list[Checkpoint] = field(default_factory=list)  # hidden steps
+    rebuilds: list[Checkpoint] = field(default_factory=list)  # asked for by an operator
     leases: list[str] = field(default_factory=list)  # their holders
     mark: Mark | None = None
 
@@ -91,6 +95,10 @@ class CheckpointStore(Protocol):
 
     def keep_mark(self, scope: Scope, mark: Mark, replacing: Mark | None) -> None: ...
 
+    async def trail(self, scope: Scope) -> Trail | None: ...
+
+    async def keep_trail(self, scope: Scope, trail: Trail) -> None: ...
+
     async def fact(self, name: str) -> bool | None: ...
 
     def keep_fact(self, name: str, fact: bool, seconds: float) -> None: ...
@@ -107,6 +115,11 @@ class Books(Protocol):
     def installed(self, turn: Turn, checkpoint: Checkpoint, base: Checkpoint | None) -> None: ...
 
     def skipped(self, turn: Turn, cause: str) -> None: ...
+
+    def unmatched(self, turn: Turn, edit: Edit) -> None: ...
+
+    def advise(self, advice: str) -> None:
+        """Tell the user, once."""
 
     def never_used(self, team: str, report: Report) -> None: ...
 

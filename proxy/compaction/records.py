@@ -96,6 +96,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     # Set if this holds hidden steps. It then covers no history, but the response that follows `fingerprint`:
     # for each item that the client was shown, its id and a digest of what it says.
     shown: tuple[tuple[str, bytes], ...] = ()
+    asks_rebuild: bool = False  # This replaces nothing. It asks for `base_id` to be made again.
 
     @property
     def id(self) -> str:
@@ -128,3 +129,32 @@ class Mark(Struct, frozen=True, kw_only=True, gc=False):
     recorded_as: str = ""  # the response under which this input was recorded
     time: float = 0  # of the reply
     shadow: ShadowTrims | None = None
+    scale: float = 1  # the provider's tokens for each of ours, if we had to count the whole request
+
+
+class Habits(Struct, frozen=True, gc=False):
+    """What a client has been seen to change, and so what a checkpoint had better not cover."""
+
+    unsettled: int = 0  # so many of the newest items
+    edits_newest_message: bool = False
+    appends_to_newest_message: bool = False  # for as long as it is the newest
+
+
+class Trail(Struct, frozen=True, kw_only=True, gc=False):
+    """What a conversation's newest checkpoint covers, with no content. Items are counted by handle."""
+
+    prints: bytes  # one for each item
+    results: dict[int, tuple[int, int]]  # of each result, a digest of its call's id, and its weight
+    length: int  # of the request that it was made for
+    newest_step: int  # the model's last item in that request
+    newest_message: int  # the user's
+    # Digests of that message's beginnings, and for each whether the rest is a tagged reminder.
+    stems: dict[bytes, bool] = {}
+    habits: Habits = Habits()
+
+
+class Edit(Struct, frozen=True, gc=False):
+    """The first item that keeps a checkpoint from matching."""
+
+    position: int
+    kind: str

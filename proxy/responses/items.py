@@ -1,5 +1,6 @@
 """What each input item is. Every decision about an item's class is made from the tables here."""
 
+import re
 from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any
@@ -43,6 +44,11 @@ WRAPPERS = (
     "<skill>",
     "<codex_internal_context",
     "<recommended_plugins>",
+)
+
+_REMINDER = re.compile(
+    r"\s*(?:<([\w-]*(?:reminder|environment_details|system[_-]\w+|ephemeral\w*))\b[^>]*>.*?</\1>\s*)+",
+    re.DOTALL | re.IGNORECASE,
 )
 
 STATE_TYPES = frozenset(
@@ -125,6 +131,11 @@ def texts(item: Json) -> Iterator[str]:
 
 def text_of(item: Json) -> str:
     return "\n".join(texts(item))
+
+
+def is_reminder_text(text: str) -> bool:
+    """Nothing but a client's `<system-reminder>` or the like."""
+    return (match := _REMINDER.match(text)) is not None and match.end() == len(text)
 
 
 def is_media(part: Any) -> bool:

@@ -9,7 +9,7 @@ import msgspec
 from blake3 import blake3
 from msgspec import Struct
 
-from proxy.compaction.records import Report
+from proxy.compaction.records import Edit, Report
 from proxy.store.backend import MAX_SERIES_ENTRIES, AccountChange, Record, StoredAccount
 from proxy.store.vault import Vault
 
@@ -46,6 +46,7 @@ class Event(Struct, frozen=True):
     family: bytes = b""
     fingerprint: bytes = b""
     installed_at: float = 0
+    edit: Edit | None = None  # if it is no compaction, but the loss of a checkpoint
 
 
 @dataclass(slots=True, frozen=True)

@@ -8,7 +8,7 @@ from cachetools import TTLCache
 
 from proxy.background import offload
 from proxy.compaction.ports import Found
-from proxy.compaction.records import FORMAT, RECALL_FORMAT, Checkpoint, Mark, Scope
+from proxy.compaction.records import FORMAT, RECALL_FORMAT, Checkpoint, Mark, Scope, Trail
 from proxy.history.fingerprint import SIZE, matches, short
 from proxy.store.backend import ACTIVE, LEASE, Record, Slot, StoreError, scoped_key
 from proxy.store.vault import Unavailable, Vault
@@ -62,7 +62,7 @@ class Checkpoints:
         try:
             stored_slots, leases, sealed_mark = await self._read(scope, newer, held, unsaved, key)
         except Unavailable:
-            return _found(held, [], prints, mark)
+            return _found(held, [], prints, mark or self._unsaved_marks.get(scope))
 
         usable = {place: held[place] for place in unsaved} | stored_slots
         if floor and not any(name.startswith(ACTIVE) for _, name in usable):
@@ -71,9 +71,11 @@ class Checkpoints:
                 return await self.find(scope, prints)
             usable = held | usable
         stored = vault.open(sealed_mark, key, Mark)
+        if not mark:  # One that does not match still tells of a client that edits.
+            mark = self._unsaved_marks.get(scope)
         if stored and (not mark or prints.rfind(stored.fingerprint) > prints.rfind(mark.fingerprint)):
             mark = stored
-        return _found(usable, leases, prints, mark or self._unsaved_marks.get(scope))
+        return _found(usable, leases, prints, mark)
 
     async def save(self, scope: Scope, checkpoint: Checkpoint, *, active: bool) -> Checkpoint:
         name = f"{ACTIVE}{checkpoint.revision}{_suffix(checkpoint)}" if active else _prepared_slot(checkpoint)
@@ -81,6 +83,10 @@ class Checkpoints:
 
     async def save_hidden(self, scope: Scope, steps: Checkpoint) -> None:
         await self._save(scope, f"h{steps.id[-12:]}", steps)
+
+    async def save_rebuild(self, scope: Scope, request: Checkpoint) -> None:
+        """Raises Unavailable."""
+        await self._put(scope, f"w{request.id[-12:]}", request, patient=True)
 
     async def _save(self, scope: Scope, name: str, checkpoint: Checkpoint) -> Checkpoint:
         try:
@@ -105,6 +111,14 @@ class Checkpoints:
         if len(self._marks) > _MAX_MARKS:
             self._marks.popitem(last=False)
         self._unsaved_marks[scope] = mark
+
+    async def trail(self, scope: Scope) -> Trail | None:
+        return await self._vault.get(_trail_key(scope), Trail)
+
+    async def keep_trail(self, scope: Scope, trail: Trail) -> None:
+        key = _trail_key(scope)
+        self._vault.write_later(Record(key, self._vault.seal(trail, key), scope.conversation))
+        await self._vault.write_now([key])
 
     async def fact(self, name: str) -> bool | None:
         key = self._fact_key(name)
@@ -242,8 +256,9 @@ def _found(slots: dict[Place, Checkpoint], leases: list[str], prints: bytes, mar
     for place in places:
         if found.active and place[0] != found.active[0].fingerprint:
             break
-        inactive = found.hidden if slots[place].shown else found.prepared
-        (found.active if place[1].startswith(ACTIVE) else inactive).append(slots[place])
+        slot = slots[place]
+        inactive = found.hidden if slot.shown else found.rebuilds if slot.asks_rebuild else found.prepared
+        (found.active if place[1].startswith(ACTIVE) else inactive).append(slot)
     return found
 
 
@@ -262,3 +277,7 @@ def _slot_key(scope: Scope, fingerprint: bytes, name: str) -> str:
 
 def _mark_key(scope: Scope) -> str:
     return scoped_key(scope, f"mark:{scope.conversation}")
+
+
+def _trail_key(scope: Scope) -> str:
+    return scoped_key(scope, f"trail:{scope.conversation}")

@@ -14,7 +14,7 @@ async def test_the_invariants_hold_whatever_happens(store, tmp_path):
 
     # A run in which nothing happened would prove nothing.
     happenings = ["fork", "roll back", "edit", "switch model", "sent twice at once", "new checkpoints"]
-    happenings += ["recalls", "trims"]
+    happenings += ["recalls", "trims", "a client that reminds", "a client that prunes"]
     happenings += [f"{style} requests" for style in STYLES]
     happenings += [f"disasters: {name}" for name in (*KILLS, *STORES[store].disasters)]
     happenings += [f"hang-ups: {phase}" for phase in ("upload", "summarizer", "provider", "headers", "reply")]

@@ -5,14 +5,16 @@ import itertools
 import random
 from dataclasses import dataclass, field
 
-from tests.stress.records import CONTENT, CREDENTIAL
+from tests.stress.records import CONTENT, CREDENTIAL, marks_in
 from tests.stress.witness import WINDOWS
 from tests.support.agent import TOOL, user, words
 
 STYLES = ("resending", "chained", "websocket")
+HABITS = ("", "", "reminds", "prunes")
 KEYS = tuple(f"Bearer {CREDENTIAL}-{name}" for name in ("one", "two"))
 ENVIRONMENT = "<environment_context>"
 _AWKWARD = ("", ' "input":[{"a":1}]} ', " naïve 😀 \\ \u2028 ", "\n\ndata: {}\n\n")
+_REMINDER = "<system-reminder>Be brief.</system-reminder>"
 _serial = itertools.count(1)
 
 
@@ -46,6 +48,9 @@ class Agent:
         self.answered, self.previous_id = 0, None  # how much of the history that response covers
         self.turns = []
         self.trail = None
+        # What it has taken out of its results, which a checkpoint may still hold.
+        self.pruned = frozenset()
+        self.habit = self.random.choice(HABITS) if self.style == "resending" else ""
 
     def request(self):
         body = {**self.fields, "input": self.history}
@@ -64,8 +69,24 @@ class Agent:
             new.append(user(f"{ENVIRONMENT}{self._text(10)}</environment_context>"))
         if (len(output) == 1 and output[0]["type"] == "message") or self.random.random() < 0.05:
             new.append(user(self._text(self.random.choice([10, 40, 300]))))
+        self._change_what_was_sent()
+        if self.habit == "reminds" and new and "output" in new[-1]:
+            new[-1]["output"] += _REMINDER
         self.history = [*self.history, *output, *new]
         self.steps_left -= 1
+
+    def _change_what_was_sent(self):
+        *older, last = self.history
+        if last.get("output", "").endswith(_REMINDER):
+            self.history, self.trail = (
+                [*older, last | {"output": last["output"].removesuffix(_REMINDER)}],
+                None,
+            )
+        if self.habit == "prunes" and self.random.random() < 0.2:
+            old = self.history[:-10]
+            self.pruned |= marks_in([item for item in old if "output" in item])[0]
+            blanked = [item | {"output": "[Cleared]"} if "output" in item else item for item in old]
+            self.history, self.trail = [*blanked, *self.history[len(old) :]], None
 
     def resend(self):
         self.previous_id = None
@@ -82,6 +103,8 @@ class Agent:
         places = [i for i, item in enumerate(self.history) if item["type"] == "function_call_output"]
         at = self.random.choice([1, *places])
         item = self._result(self.history[at]) if at > 1 else user(self._text(30))
+        if at > 1 and len(item["output"]) < len(self.history[at]["output"]) + 4000 * bool(self.habit):
+            self.pruned |= marks_in(self.history[at])[0]  # Less output for the same call is pruning too.
         self.history = [*self.history[:at], item, *self.history[at + 1 :]]
         self.trail = None
         self.resend()

@@ -198,7 +198,7 @@ class Judge:
             self.require(is_there, VALID, "a result that the model has not seen is missing", attempt)
 
     def _handoffs_are_its_own(self, attempt, content, numbers):
-        held = marks_in(attempt.history)[0]
+        held = marks_in(attempt.history)[0] | attempt.pruned
         self.require(content <= held, LIVE, "content that the client does not hold was sent", attempt)
         for handoff in map(attempt.conversation.handoffs.get, numbers):
             is_own = handoff is not None and handoff.key == attempt.key

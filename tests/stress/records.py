@@ -64,6 +64,7 @@ class Attempt:
     history: list  # all of it, even where the request holds only what is new
     body: dict
     headers: dict
+    pruned: frozenset = frozenset()
     hang_up_at: str = ""
     ambush: object = None  # called at the provider's phases, and may kill the replica
     pause: float = 0

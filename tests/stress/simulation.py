@@ -159,6 +159,7 @@ class Simulation:
             trails.append(self.judge.attempt(attempt, agent.trail))
             self.requests += 1
             self.seen[f"{agent.style} requests"] += 1
+            self.seen.update([f"a client that {agent.habit}"] if agent.habit else [])
             self.seen.update([f"hang-ups: {attempt.hang_up_at}"] if attempt.has_hung_up else [])
         await self.judge.settle_doubts()
         # Of two at once, the one that a checkpoint reached shows where the branch now stands.
@@ -175,7 +176,14 @@ class Simulation:
         body = agent.request() | {"metadata": {"attempt": name}, "a_field_from_the_future": 1.10}
         headers = {"Authorization": agent.key, "thread-id": agent.name, "x-attempt": name}
         attempt = conversation.attempts[str(number)] = Attempt(
-            number, conversation, agent.key, agent.history, body, headers, pause=choose([0, 0, 0.02, 0.2])
+            number,
+            conversation,
+            agent.key,
+            agent.history,
+            body,
+            headers,
+            agent.pruned,
+            pause=choose([0, 0, 0.02, 0.2]),
         )
         attempt.sent = json.dumps(body, **_SPELLINGS[conversation.number % len(_SPELLINGS)]).encode()
         # Few requests wait for a summarizer, so many are ready to hang up on one.

@@ -86,8 +86,13 @@ def read_scene(
     ledger_paths: int,
     can_recall: bool,
     size_of: Callable[[str], int | None],
+    unsettled: int = 0,
+    most_unsettled_tokens: int = 0,
 ) -> Scene:
-    """Tokenizes, so call it off the event loop. `is_afresh`: from the client's items alone."""
+    """Tokenizes, so call it off the event loop. `is_afresh`: from the client's items alone.
+
+    The last `unsettled` items may yet change, so the cut comes before them unless they are too large.
+    """
     base, hidden = (None, ()) if is_afresh else (position.checkpoint, position.hidden)
     start = position.covered if base else history.outline.leading
     leading = [
@@ -103,7 +108,10 @@ def read_scene(
     _size_the_unseen(items, size_of, (measured or 0) - fixed)
 
     # What follows the cut is the client's own, item for item.
-    cut = _find_cut(items, inherited + max(hidden_end, position.covered - start))
+    earliest = inherited + max(hidden_end, position.covered - start)
+    cut = _find_cut(items, earliest, len(items) - unsettled)
+    if unsettled and (cut == earliest or total(items[cut:]) > most_unsettled_tokens):
+        cut = _find_cut(items, earliest, len(items))
     ledger = ledgers.updated(base.ledger if base else Ledger(), items[inherited:cut], ledger_paths)
     covered = len(history) - (len(items) - cut)
     scene = Scene(leading, items[:cut], items[cut:], covered, inherited, fixed, 1.0, ledger, wrappers)
@@ -131,7 +139,7 @@ def _after_last_output(items: list[Item]) -> int:
     return next(outputs, 0)
 
 
-def _find_cut(items: list[Item], earliest: int) -> int:
+def _find_cut(items: list[Item], earliest: int, latest: int) -> int:
     """After the last closed step. Trailing input and context are never covered: they may differ next time."""
-    ends = (at for at in reversed(cuts.cut_points(items)) if at > earliest)
+    ends = (at for at in reversed(cuts.cut_points(items)) if earliest < at <= latest)
     return next((at for at in ends if items[at - 1].kind in FROM_MODEL | {Kind.RESULT}), earliest)

@@ -3,12 +3,8 @@
 import re
 
 from proxy.history.item import Item
-from proxy.responses.items import Kind, text_of
+from proxy.responses.items import Kind, is_reminder_text, text_of
 
-_REMINDER = re.compile(
-    r"\s*(?:<([\w-]*(?:reminder|environment_details|system[_-]\w+|ephemeral\w*))\b[^>]*>.*?</\1>\s*)+",
-    re.DOTALL | re.IGNORECASE,
-)
 _HAS_TAG = re.compile(rb"<|\\u003[cC]")
 _QUESTION_OR_CHOICE = re.compile(
     r"[?\uff1f\u061f]|^\W{0,4}(?:[A-Ba-b]|[12])[.):\uff1a\u3001]|\b[AB][):]|\(\w\)|\bA\b.{0,400}\bB\b"
@@ -25,9 +21,7 @@ def is_reminder(item: Item) -> bool:
     """A user message that is nothing but a client's `<system-reminder>` or the like."""
     if item.kind is not Kind.USER or item.images or not _HAS_TAG.search(item.raw):
         return False
-    text = text_of(item.value())
-    rest = text[match.end() :] if (match := _REMINDER.match(text)) else text
-    return match is not None and not rest
+    return is_reminder_text(text_of(item.value()))
 
 
 def is_answer(item: Item) -> bool:

@@ -64,11 +64,13 @@ class Compactor:
             await turn.provider.accepts_credential(turn.model) and await self.installer.is_allowed(compaction)
         ):
             return None
+        await self._rations.judge_stability(compaction, plan.position)
         self.installer.begin(compaction)
         return await self.installer.persist(compaction, plan.position, draft)
 
     async def _replace(self, compaction: Compaction, plan: Plan) -> Checkpoint | None:
         turn, cause = compaction.turn, compaction.cause
+        is_optional = cause.ahead or cause.afresh  # What is in force is better than a last resort.
         if not await asyncio.to_thread(is_worthwhile, compaction):
             self._books.skipped(turn, "too_little_gain")
             return None
@@ -76,7 +78,7 @@ class Compactor:
             self._books.skipped(turn, unpaid)
             # A paused summarizer may be back in time, so the history waits while it fits.
             waits = unpaid == PAUSED or not cause.is_about_size
-            if cause.ahead or (waits and not compaction.must_shrink):
+            if is_optional or (waits and not compaction.must_shrink):
                 return None
         if not await self.installer.is_allowed(compaction):
             return None
@@ -84,7 +86,7 @@ class Compactor:
         draft = None
         if not unpaid and needs_model(compaction):
             draft = await self._paid_draft(compaction, plan)
-            if not draft and (cause.ahead or not compaction.must_shrink):
+            if not draft and (is_optional or not compaction.must_shrink):
                 return None
         elif cause.ahead:
             return None

@@ -5,6 +5,7 @@ import time
 
 import msgspec
 
+from proxy.compaction.following import Follower
 from proxy.compaction.keep.draft import Draft
 from proxy.compaction.policy import Hook
 from proxy.compaction.ports import Books, CheckpointStore, HookRunner, Turn
@@ -14,9 +15,14 @@ from proxy.compaction.strategies.side_calls import Compaction
 from proxy.compaction.when.measure import Position
 from proxy.responses.errors import Refusal
 
+UNSTORED = "unstored"  # the ticket of a checkpoint that serves one request
+
 
 class Installer:
-    def __init__(self, store: CheckpointStore, books: Books, run_hook: HookRunner) -> None:
+    def __init__(
+        self, store: CheckpointStore, follower: Follower, books: Books, run_hook: HookRunner
+    ) -> None:
+        self._follower = follower
         self._store, self._books, self._run_hook = store, books, run_hook
 
     async def is_allowed(self, compaction: Compaction) -> bool:
@@ -41,6 +47,9 @@ class Installer:
     async def persist(self, compaction: Compaction, position: Position, draft: Draft) -> Checkpoint:
         compaction.report.seconds = time.time() - compaction.report.started_at
         checkpoint = await asyncio.to_thread(checkpoint_from, compaction, draft, position)
+        if compaction.is_unstable:
+            return await self._use_once(compaction.turn, checkpoint)
+        await self._follower.remember(compaction.turn, checkpoint.covered)
         if not compaction.cause.ahead:
             return await self.activate(compaction.turn, checkpoint, position.checkpoint)
         winner = await self._store.save(compaction.turn.scope, checkpoint, active=False)
@@ -49,6 +58,7 @@ class Installer:
 
     async def persist_notice(self, compaction: Compaction, position: Position, draft: Draft) -> Checkpoint:
         checkpoint = checkpoint_from(compaction, draft, position)
+        await self._follower.remember(compaction.turn, checkpoint.covered)
         return await self._store.save(compaction.turn.scope, checkpoint, active=True)
 
     async def activate(self, turn: Turn, checkpoint: Checkpoint, base: Checkpoint | None) -> Checkpoint:
@@ -66,6 +76,20 @@ class Installer:
         elif winner.id != checkpoint.id and not made.prepared:
             self._books.ended(turn, msgspec.structs.replace(made, status="superseded"))
         return winner
+
+    async def _use_once(self, turn: Turn, checkpoint: Checkpoint) -> Checkpoint:
+        made = msgspec.structs.replace(checkpoint.report, status="completed")
+        checkpoint = msgspec.structs.replace(checkpoint, report=made, ticket=UNSTORED)
+        self._books.advise(
+            "A client changes the start of its history on every request, as a clock or a sliding window "
+            "does. No checkpoint can match twice, so each request is shortened afresh with no summary, "
+            "and the prompt cache misses. Put what changes at the end of the history."
+        )
+        # As its own base: the baseline has not compacted again just because we have.
+        self._books.installed(turn, checkpoint, checkpoint)
+        if await self._hook(turn, turn.policy.post_compact, "post_compact", made) == "stop":
+            raise _stopped("post_compact")
+        return checkpoint
 
     async def _hook(self, turn: Turn, hook: Hook | None, name: str, report: Report) -> str:
         if not hook:

@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
+from cachetools import FIFOCache
+
 from proxy.background import Tasks
 from proxy.compaction.ports import Books, CheckpointStore, Found, Turn
 from proxy.compaction.records import Checkpoint, Report, Scope
@@ -29,7 +31,8 @@ class Job:
     """A compaction's task."""
 
     family: bytes
-    fingerprint: bytes
+    history: bytes  # its fingerprint
+    fingerprint: bytes  # of its lease
     ahead: bool
     task: asyncio.Task[Outcome]
     announced: asyncio.Event  # the store has answered for the lease, so other replicas can see it
@@ -51,6 +54,7 @@ class Jobs:
         self._books = books
         self._lease_seconds = lease_seconds
         self._patience_seconds = patience_seconds
+        self._used: FIFOCache[str, bool] = FIFOCache(10_000)
         self._running: list[Job] = []
         self._awaiting_use: deque[tuple[float, Scope, bytes, str, Report]] = deque(maxlen=100_000)
 
@@ -67,9 +71,18 @@ class Jobs:
         return None
 
     def start(self, turn: Turn, seen: Position, decision: Compact, work: Work) -> Job:
-        fingerprint, announced = turn.history.fingerprint(len(turn.history)), asyncio.Event()
+        count, announced = len(turn.history), asyncio.Event()
+        # The next request of a client that edits must still find the lease.
+        fingerprint = turn.history.fingerprint((seen.covered + count + 1) // 2 if seen.is_edited else count)
         task = self.tasks.start(self._leased(turn, fingerprint, seen, decision, work, announced))
-        job = Job(turn.scope.family, fingerprint, decision.cause.ahead, task, announced)
+        job = Job(
+            turn.scope.family,
+            turn.history.fingerprint(count),
+            fingerprint,
+            decision.cause.ahead,
+            task,
+            announced,
+        )
         self._running.append(job)
         release = turn.pin(len(turn.history.body.data))
 
@@ -93,10 +106,16 @@ class Jobs:
     async def pause() -> None:
         await asyncio.sleep(_POLL_SECONDS)
 
+    def used(self, prepared: Checkpoint) -> None:
+        """It may have moved since it was made, and then `count_unused` would not find it."""
+        self._used[prepared.id] = True
+
     async def count_unused(self) -> None:
         """Report the prepared checkpoints that no request took up in time."""
         while self._awaiting_use and self._awaiting_use[0][0] <= time.monotonic():
             _, scope, fingerprint, team, report = self._awaiting_use.popleft()
+            if self._used.pop(report.id, False):
+                continue
             if all(active.id != report.id for active in (await self._store.find(scope, fingerprint)).active):
                 self._books.never_used(team, report)
 

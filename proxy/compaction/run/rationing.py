@@ -20,16 +20,27 @@ class Rations:
         self._redos = RedoBudget()
 
     async def reason_not_to_pay(self, compaction: Compaction, position: Position) -> str:
-        turn = compaction.turn
+        turn, reason = compaction.turn, ""
         if not needs_model(compaction):
+            await self.judge_stability(compaction, position)
             return ""
         if self.breaker.is_open(turn):
-            return PAUSED
-        if await self._books.has_spent_cap(turn):
-            return "spend_cap"
-        return UNSTABLE if await self.is_one_redo_too_many(compaction, position) else ""
+            reason = PAUSED
+        elif await self._books.has_spent_cap(turn):
+            reason = "spend_cap"
+        elif await self._is_one_redo_too_many(compaction, position):
+            compaction.is_unstable = not position.last
+            return UNSTABLE
+        if reason:
+            await self.judge_stability(compaction, position)
+        return reason
 
-    async def is_one_redo_too_many(self, compaction: Compaction, position: Position) -> bool:
+    async def judge_stability(self, compaction: Compaction, position: Position) -> None:
+        """For a checkpoint that costs nothing but its room in the store."""
+        if not position.last and compaction.cause.is_about_size:
+            compaction.is_unstable = await self._is_one_redo_too_many(compaction, position)
+
+    async def _is_one_redo_too_many(self, compaction: Compaction, position: Position) -> bool:
         """A compaction that makes no progress on an earlier one draws on a small allowance."""
         turn, scene = compaction.turn, compaction.scene
         anchors = await asyncio.to_thread(anchors_of, turn, scene.past)

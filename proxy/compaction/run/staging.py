@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import replace
 from functools import partial
 
+from proxy.compaction.following import Follower
 from proxy.compaction.keep.scene import Scene, read_scene
 from proxy.compaction.learned.support import Support
 from proxy.compaction.learned.windows import Windows
@@ -11,6 +12,7 @@ from proxy.compaction.matching import Matcher
 from proxy.compaction.ports import Books, Turn
 from proxy.compaction.run.finalize import first_report
 from proxy.compaction.strategies.side_calls import Compaction
+from proxy.compaction.when.edits import settled_count
 from proxy.compaction.when.limits import Window
 from proxy.compaction.when.plan import Plan
 from proxy.compaction.when.triggers import CIPHERTEXT_REFUSED, Cause
@@ -24,23 +26,28 @@ class Stage:
         matcher: Matcher,
         windows: Windows,
         support: Support,
+        follower: Follower,
         books: Books,
         wrappers: tuple[str, ...],
         max_side_calls: int,
     ) -> None:
         self._matcher, self._windows, self._books, self._wrappers = matcher, windows, books, wrappers
-        self._support = support
+        self._support, self._follower = support, follower
         self._slots = asyncio.Semaphore(max_side_calls)
 
     async def set(self, turn: Turn, plan: Plan, cause: Cause) -> Compaction | None:
         """None if nothing could be gained, and the provider should judge. Raises Refusal."""
-        if cause.reason == CIPHERTEXT_REFUSED:
+        if cause.afresh or cause.reason == CIPHERTEXT_REFUSED:
             scene = await self.whole_scene(turn, plan)
         else:
             # Only the provider's own figure can tell how its tokens compare with ours.
-            measured = (await self._matcher.estimate(turn, plan)).tokens if plan.position.mark else None
+            is_measured = plan.position.mark or plan.position.scale > 1
+            measured = (await self._matcher.estimate(turn, plan)).tokens if is_measured else None
+            # A trim that is lost costs nothing to make again.
+            is_free = cause.trims or cause.notice
+            settled = None if is_free else settled_count(turn.history, await self._follower.habits(turn))
             scene = await self._scene(
-                turn, plan, cause.refused_tokens or measured, is_notice=bool(cause.notice)
+                turn, plan, cause.refused_tokens or measured, is_notice=bool(cause.notice), settled=settled
             )
         if (context := scene.irreducible) * min(1.0, scene.scale) >= plan.window.tokens:
             if plan.window.source == "assumed" and not cause.is_refusal:
@@ -60,7 +67,7 @@ class Stage:
         )
 
     async def whole_scene(self, turn: Turn, plan: Plan) -> Scene:
-        """For a provider that refuses our ciphertext, and so will refuse the reasoning of that time too."""
+        """From the originals. A provider that refuses our ciphertext will refuse their reasoning too."""
         scene = await self._scene(turn, plan, None, is_afresh=True)
         return await asyncio.to_thread(lambda: replace(scene, past=cuts.without_reasoning(scene.past)))
 
@@ -72,6 +79,7 @@ class Stage:
         *,
         is_afresh: bool = False,
         is_notice: bool = False,
+        settled: int | None = None,
     ) -> Scene:
         # A notice loses nothing, and must not cost the cache.
         offer = plan.position.offer if is_notice else await self._support.offer(turn)
@@ -81,6 +89,8 @@ class Stage:
             plan.position,
             is_afresh=is_afresh,
             measured=measured,
+            unsettled=0 if settled is None else len(turn.history) - settled,
+            most_unsettled_tokens=plan.limits.limit * 2 // 5,
             wrappers=self._wrappers,
             ledger_paths=turn.policy.ledger_paths,
             can_recall=offer is not None,

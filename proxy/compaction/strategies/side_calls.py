@@ -65,6 +65,7 @@ class Compaction:
     capacity: int = 0  # its window, in our tokens
     was_denied: bool = False  # the provider refused the credential
     was_given_more_room: bool = False
+    is_unstable: bool = False  # no later request is likely to match its checkpoint
 
     @property
     def budgets(self) -> Budgets:

@@ -56,6 +56,16 @@ class Position:
         return cls(found, checkpoint, covered, last, last if applies else None, marked, offer, hidden)
 
     @property
+    def is_edited(self) -> bool:
+        """The conversation has had a request that this one does not extend."""
+        return bool(self.found.mark) and not self.last
+
+    @property
+    def scale(self) -> float:
+        """For an edited history, which no mark measures."""
+        return self.found.mark.scale if self.found.mark and not self.last else 1
+
+    @property
     def chain_id(self) -> str:
         """Equal for two requests if the provider's copy of the one can serve the other."""
         return f"{self.checkpoint_id} {self.offer.form}" if self.offer else self.checkpoint_id
@@ -82,6 +92,8 @@ class Position:
 
 
 def in_force(turn: Turn, found: Found) -> Checkpoint | None:
+    if turn.unstored:
+        return turn.unstored
     usable = (c for c in found.active if is_compatible(c.comp_hash, turn.comp_hash))
     return next(usable, found.active[0]) if found.active else None
 
@@ -159,7 +171,7 @@ def count_request(history: History, position: Position, size_of: Callable[[str],
             has_unknown_reference |= not size.hidden
     if mark and has_unknown_reference:
         tokens += mark.output_tokens  # New references are to what the last response wrote.
-    return Estimate(tokens, visible, unmeasured)
+    return Estimate(int(tokens * position.scale), visible, unmeasured)
 
 
 def _context_growth(history: History, mark: Mark) -> int:

@@ -17,6 +17,7 @@ class Cause:
     notice_text: str = ""
     ahead: bool = False  # prepare the checkpoint; do not use it yet
     plain: bool = False  # the result must be readable without the provider's help
+    afresh: bool = False  # from the client's items alone, and not from the checkpoint in force
     trims: bool = False  # set old results aside, and do no more
     why: str = ""  # in words
     refused_tokens: int = 0  # the size that the provider gave the request in refusing it

@@ -39,6 +39,7 @@ _ACTIONS: dict[tuple[str, str], Action] = {
     ("GET", "/input_items"): "list_input",
     ("DELETE", ""): "delete",
 }
+_OTHER_APIS = {"/chat/completions": "Chat Completions", "/messages": "the Messages API"}
 _TAKES_ITEMS = re.compile(r"/conversations(/[^/]+/items)?")
 
 
@@ -101,6 +102,11 @@ class Handler:
     ) -> tuple[Step, Handling, intake.RequestBody]:
         caller, config = upstream.caller, self.lifecycle.config
         path, seconds = caller.destination.path, config.settings.body_seconds
+        if request.method == "POST" and (api := _OTHER_APIS.get(path.rstrip("/"))):
+            self.books.advise(
+                f"A client uses {api}, which the proxy only passes through. "
+                "Set the client to the Responses API to have its conversations compacted."
+            )
         if request.method == "POST" and _TAKES_ITEMS.fullmatch(path):
             received = await intake.receive(request, self.admission, ticket, seconds)
             opened = await self.exchange.resolver.with_items_opened(caller, received.plain)

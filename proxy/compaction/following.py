@@ -1,0 +1,66 @@
+"""Follows a client that edits its history: its checkpoints move with it, or the change is named."""
+
+import asyncio
+
+import msgspec
+from cachetools import LRUCache
+
+from proxy.compaction.keep.moving import moved
+from proxy.compaction.ports import Books, CheckpointStore, Found, Turn
+from proxy.compaction.records import Checkpoint, Habits, Trail
+from proxy.compaction.when.edits import Comparison, compare, habits_after, trail_of
+from proxy.history.fingerprint import SIZE
+
+
+class Follower:
+    def __init__(self, store: CheckpointStore, books: Books) -> None:
+        self._store, self._books = store, books
+        self._reported: LRUCache[bytes, bool] = LRUCache(10_000)
+
+    async def habits(self, turn: Turn) -> Habits:
+        return trail.habits if (trail := await self._store.trail(turn.scope)) else Habits()
+
+    async def remember(self, turn: Turn, covered: int) -> None:
+        """For each checkpoint that is stored."""
+        trail = await asyncio.to_thread(trail_of, turn.history, covered, await self.habits(turn))
+        await self._store.keep_trail(turn.scope, trail)
+
+    async def follow(self, turn: Turn, found: Found) -> bool:
+        """Returns whether the store now has more for this history than `found`."""
+        history, trail = turn.history, await self._store.trail(turn.scope)
+        if not trail or history.count_at(trail.prints[-SIZE:]):
+            return False
+        change = await asyncio.to_thread(compare, trail, history, follows_pruning=turn.policy.follow_pruning)
+        if not (change.edit or change.lost) or not await turn.provider.accepts_credential(turn.model):
+            return False
+        has_moved = bool(change.lost) and await self._move(turn, trail, change, found)
+        if change.edit:
+            await self._report(turn, trail, change)
+        elif has_moved and change.same * SIZE == len(trail.prints):
+            await self.remember(turn, change.indexes[change.same - 1] + 1)
+        return has_moved
+
+    async def _move(self, turn: Turn, trail: Trail, change: Comparison, found: Found) -> bool:
+        store, scope, history = self._store, turn.scope, turn.history
+        old = await store.find(scope, trail.prints[: change.same * SIZE])
+        known = {(c.id, c.fingerprint) for c in (*found.active, *found.prepared, *found.hidden)}
+        floor = history.count_at(found.active[0].fingerprint) if found.active else 0
+
+        async def news(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+            each = [await asyncio.to_thread(moved, c, trail, change, history) for c in checkpoints]
+            return [c for c in each if c.covered >= floor and (c.id, c.fingerprint) not in known]
+
+        active, prepared, hidden = await news(old.active), await news(old.prepared), await news(old.hidden)
+        for steps in hidden:
+            await store.save_hidden(scope, steps)
+        for checkpoint in prepared + active:
+            await store.save(scope, checkpoint, active=checkpoint in active)
+        return bool(active or prepared or hidden)
+
+    async def _report(self, turn: Turn, trail: Trail, change: Comparison) -> None:
+        if (habits := habits_after(trail, change)) != trail.habits:
+            await self._store.keep_trail(turn.scope, msgspec.structs.replace(trail, habits=habits))
+        turn.has_lost_checkpoint = (key := trail.prints[-SIZE:]) not in self._reported
+        if turn.has_lost_checkpoint and change.edit:
+            self._reported[key] = True
+            self._books.unmatched(turn, change.edit)

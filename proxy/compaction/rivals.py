@@ -1,0 +1,60 @@
+"""Notices a client that compacts by itself before we do, and so throws away what we prepare."""
+
+from cachetools import TTLCache
+
+from proxy.compaction.ports import Books, Turn
+from proxy.responses.items import HANDOFFS, Kind, text_of
+
+_DAY = 24 * 3600
+_OPENING_ITEMS = 64  # Codex puts the user's messages before its summary.
+_ANY_CLIENT = "Switch off the client's own compaction, or set the proxy's `limit` below where it begins."
+# By how a history opens once the client has compacted it.
+_SETTINGS = {
+    "The conversation history before this point was compacted": (
+        'In pi\'s settings.json, set {"compaction": {"enabled": false}}.'
+    ),
+    "What did we do so far?": 'In opencode.json, set {"compaction": {"auto": false}}.',
+}
+
+
+class Rivals:
+    def __init__(self, books: Books) -> None:
+        self._books = books
+        # By conversation: how its history opened when we prepared for it, until we use that.
+        self._preparing: TTLCache[str, bytes] = TTLCache(50_000, _DAY)
+        self._first: TTLCache[str, bool] = TTLCache(50_000, _DAY)
+
+    def compacts_first(self, turn: Turn) -> bool:
+        return turn.scope.conversation in self._first
+
+    def preparing(self, turn: Turn) -> None:
+        self._preparing[turn.scope.conversation] = _handoff_in(turn)[0]
+
+    def reached_our_limit(self, turn: Turn) -> None:
+        self._preparing.pop(turn.scope.conversation, None)
+        self._first.pop(turn.scope.conversation, None)
+
+    def new_branch(self, turn: Turn) -> None:
+        if (before := self._preparing.get(conversation := turn.scope.conversation)) is None:
+            return
+        handoff, advice = _handoff_in(turn)
+        if handoff and handoff != before:
+            del self._preparing[conversation]
+            self._first[conversation] = True
+            self._books.advise(
+                "A client compacted by itself just before the proxy would have, so a prepared summary was "
+                f"wasted. No more are prepared for such a conversation. {advice}"
+            )
+
+
+def _handoff_in(turn: Turn) -> tuple[bytes, str]:
+    """The fingerprint at the client's own summary, if the history opens with one, and what to set."""
+    history, start = turn.history, turn.history.outline.leading
+    for index, kind in enumerate(history.outline.kinds[start : start + _OPENING_ITEMS], start):
+        if kind in HANDOFFS:
+            return history.fingerprint(index + 1), _ANY_CLIENT
+        if kind not in (Kind.USER, Kind.CONTEXT):
+            break
+    text = text_of(history.value(start)) if start < len(history) else ""
+    advice = next((advice for opening, advice in _SETTINGS.items() if text.startswith(opening)), "")
+    return (history.fingerprint(min(len(history), start + 2)), advice) if advice else (b"", "")

@@ -1,0 +1,234 @@
+"""Clients that do more than append, each beside a plain client that does the same work."""
+
+import logging
+import re
+
+import pytest
+
+from tests.compaction.rig import developer, dumped, handoffs
+from tests.recall.model import FACT, Model, quoting, recall
+from tests.standin import Provider
+from tests.standin.items import assistant_message, function_call, reasoning, text_of
+from tests.support.agent import Agent, call, tool_pair, user, words, worked_history
+
+REMINDER = "<system-reminder>Keep the list of tasks up to date, and be brief.</system-reminder>"
+CLEARED = "[Old tool result content cleared]"
+STEPS_A_TURN = 6
+
+
+def places(items, kind="function_call_output"):
+    return [at for at, item in enumerate(items) if kind in (item.get("type"), item.get("role"))]
+
+
+def with_outputs(items, chosen, output):
+    return [item | {"output": output(item)} if at in chosen else item for at, item in enumerate(items)]
+
+
+def plain(items):
+    return items
+
+
+def reminding_in_the_last_result(items):
+    return with_outputs(items, places(items)[-1:], lambda item: item["output"] + REMINDER)
+
+
+def shortening_old_results(items):
+    return with_outputs(
+        items, places(items)[:-5], lambda item: item["output"][: len(item["output"]) * 4 // 5]
+    )
+
+
+def keeping_images(items, start=0):
+    picture = {"type": "input_image", "file_id": "file-1", "detail": "low"}
+    return with_outputs(
+        items, places(items)[start:], lambda item: [{"type": "input_text", "text": item["output"]}, picture]
+    )
+
+
+def stripping_old_images(items):
+    return keeping_images(items, -2)
+
+
+def reminding_in_the_newest_message(items, form=f"%s{REMINDER}"):
+    at = places(items, "user")[-1]
+    return [*items[:at], user(form % text_of(items[at])), *items[at + 1 :]]
+
+
+def reminding_in_plain_words(items):
+    return reminding_in_the_newest_message(items, "%s\n\nRemember the list of tasks.")
+
+
+def wrapping_the_newest_message(items):
+    return reminding_in_the_newest_message(items, "The user says: %s")
+
+
+def ending_with_a_users_reminder(items):
+    return [*items, user(REMINDER)]
+
+
+def ending_with_a_developers_reminder(items):
+    return [*items, developer("Keep the list of tasks up to date.")]
+
+
+class Editor(Agent):
+    def __init__(self, url, edit, **options):
+        super().__init__(url, f"Do the task of {edit.__name__}.", **options)
+        self.edit = edit
+
+    def request(self):
+        return self.fields | {"input": self.edit(self.history + self.new)}
+
+    def take(self, response_id, output):
+        super().take(response_id, output)
+        self.new = self.new or [user(f"Now do part {len(self.history)} of the task, with care.")]
+
+
+@pytest.fixture
+async def provider():
+    def reply(call):
+        if len(provider.client_calls) % STEPS_A_TURN == 0:
+            return [assistant_message("Done.")]
+        return [reasoning(), function_call("read", step=len(provider.calls))]
+
+    async with Provider(window=10_000, reply=reply) as provider:
+        yield provider
+
+
+async def work(rig, edit, steps=60):
+    """How many compactions it took, and how many were paid for."""
+    before = await rig.compactions(), len(rig.provider.side_calls)
+    agent, has_summary = Editor(rig.url, edit, tokens=700), False
+    for _ in range(steps):
+        task = text_of([item for item in agent.history + agent.new if item.get("role") == "user"][-1])
+        await agent.step()
+        await rig.idle()
+        assert task in dumped(rig.sent)
+        assert handoffs(rig.sent) or not has_summary
+        has_summary = bool(handoffs(rig.sent))
+    assert not rig.provider.rejections and not await rig.skipped("unstable_history")
+    return await rig.compactions() - before[0], len(rig.provider.side_calls) - before[1]
+
+
+@pytest.mark.parametrize("strategy", ["summary", "mask"])
+@pytest.mark.parametrize(
+    ("edit", "settings"),
+    [
+        (reminding_in_the_last_result, {}),
+        (reminding_in_the_last_result, {"follow_pruning": False}),
+        (shortening_old_results, {}),
+        (shortening_old_results, {"prepare": True}),
+        (stripping_old_images, {}),
+        (reminding_in_the_newest_message, {}),
+        (reminding_in_the_newest_message, {"prepare": True}),
+        (reminding_in_plain_words, {}),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+async def test_an_editing_client_costs_about_what_a_plain_one_does(start, edit, settings, strategy):
+    rig = await start(strategy=strategy, recall=True, **settings)
+    usual, edited = (
+        await work(rig, keeping_images if edit is stripping_old_images else plain),
+        await work(rig, edit),
+    )
+    assert usual[0] >= 4 and edited[0] <= usual[0] + 2 and edited[1] <= usual[1] + 2
+
+
+@pytest.mark.parametrize("edit", [ending_with_a_users_reminder, ending_with_a_developers_reminder])
+async def test_a_passing_reminder_leaves_the_task_whole_and_summaries_prepared(start, edit):
+    rig = await start(prepare=True)
+    compactions, paid = await work(rig, edit)
+    assert (
+        paid <= compactions + 1
+        and await rig.metric("prepared_checkpoints_total", fate="used") >= compactions - 1 >= 4
+    )
+
+
+async def test_a_message_that_will_change_in_another_way_is_left_uncovered(start, caplog):
+    await work(await start(), wrapping_the_newest_message)
+    assert caplog.text.count("changed item") == 1
+
+
+@pytest.mark.parametrize("edit", [reminding_in_the_last_result, reminding_in_the_newest_message])
+async def test_a_passing_reminder_does_not_stay_in_the_checkpoint(start, edit):
+    rig = await start()
+    await work(rig, edit, steps=23)
+    assert handoffs(rig.sent) and dumped(rig.sent).count(REMINDER) == 1
+
+
+async def compacted_agent(rig):
+    agent = Editor(rig.url, plain)
+    await agent.step()
+    agent.new[0]["output"] += FACT
+    await agent.step()
+    agent.new[0]["output"] = "ok"
+    await agent.run(24)
+    assert await rig.compactions() == 1
+    return agent
+
+
+def blanking(count):
+    return lambda items: with_outputs(items, places(items)[:count], lambda item: CLEARED)
+
+
+async def test_pruning_leaves_a_checkpoint_in_force_after_a_restart_and_claims_no_saving_of_the_clients(
+    provider, start
+):
+    rig = await start(recall=True)
+    agent = await compacted_agent(rig)
+    saved = int(agent.results[-1].headers["x-compaction-tokens-saved"])
+    await rig.restart()
+    agent.url, agent.edit = rig.url, blanking(4)
+    result = await agent.step()
+    assert result.action == "reused" and provider.cache_breaks() == 1
+    assert int(result.headers["x-compaction-tokens-saved"]) < saved - 3 * 480
+
+    provider.reply = model = Model()
+    model.then([recall()], quoting)
+    assert text_of((await agent.step()).output[0]) != FACT  # The client has taken it away.
+
+
+@pytest.mark.parametrize(
+    ("change", "settings", "named"),
+    [
+        (blanking(4), {"follow_pruning": False}, (3, "result")),
+        (lambda items: with_outputs(items, places(items)[1:2], lambda item: "no"), {}, (5, "result")),
+        (lambda items: with_outputs(items, places(items)[:1], lambda item: words(600)), {}, (3, "result")),
+        (lambda items: [*items[:2], items[2] | {"arguments": "{}"}, *items[3:]], {}, (2, "call")),
+        (lambda items: [items[0], user("Wait."), *items[1:]], {}, (2, "user")),
+    ],
+    ids=["not followed", "no shorter", "longer", "a call", "a message"],
+)
+async def test_any_other_change_is_named_and_counted_as_the_clients(start, caplog, change, settings, named):
+    rig = await start(**settings)
+    agent = await compacted_agent(rig)
+    agent.edit = change
+    assert [result.action for result in await agent.run(2)] == ["compacted", "reused"]
+    assert re.findall(r"changed item #(\d+) \((\w+)\)", caplog.text) == [(str(named[0]), named[1])]
+    label = agent.results[-1].headers["x-compaction-conversation"]
+    (edit,) = (await call("GET", f"{rig.admin_url}/api/conversations/{label}")).json["client_edits"]
+    assert (edit["position"], edit["kind"]) == named
+    assert b"changed item #%d" % named[0] in (await call("GET", f"{rig.admin_url}/conversations/{label}")).raw
+    breaks = [await rig.metric("prefix_breaks_total", cause=c) for c in ("compaction", "client_history")]
+    assert breaks == [1, 1]
+
+
+async def test_ids_that_only_count_do_not_make_two_conversations_one(start):
+    rig = await start()
+    assert (await rig.send(worked_history(20))).action == "compacted"
+    assert (await rig.send(worked_history(21, tokens=480))).action == "compacted"
+
+
+@pytest.mark.parametrize("strategy", ["summary", "mask", "reset", "auto"])
+@pytest.mark.parametrize("how", ["clock", "sliding"])
+async def test_a_history_that_never_matches_has_a_bounded_cost(provider, start, caplog, how, strategy):
+    caplog.set_level(logging.WARNING, "proxy")
+    rig = await start(strategy=strategy, recall=True)
+    actions = []
+    for number in range(16):
+        steps = [item for n in range(number * (how == "sliding"), number + 20) for item in tool_pair(n)]
+        history = [user(f"The time is {number * (how == 'clock')}."), user("Do the task."), *steps]
+        actions.append((await rig.send(history)).action)
+    assert set(actions) == {"compacted"} and not provider.rejections
+    assert len([call for call in provider.side_calls if call.accepted]) <= 2 * 4
+    assert (await rig.send(history)).action == "compacted"  # Nothing was stored for it.
+    assert caplog.text.count("as a clock or a sliding window does") == 1
