@@ -1,10 +1,13 @@
 """opencode, in a home of its own and with nothing to reach but the URL that it is given."""
 
+import contextlib
 import json
+from asyncio.subprocess import PIPE
 
 from tests.integration.pages import DEAD_END, MODEL, workspace_in
-from tests.integration.programs import run
+from tests.integration.programs import run, running
 from tests.integration.tool_loop import TASK
+from tests.support.process import free_port
 
 SWITCHED_OFF = ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "CLAUDE_CODE", "EXTERNAL_SKILLS")
 
@@ -49,6 +52,16 @@ class Opencode:
 
     def write(self, name, content):
         (self.folder / name).write_text(json.dumps(content))
+
+    @contextlib.asynccontextmanager
+    async def serving(self):
+        """Gives the arguments for `turn`. A process for one turn ends before it prunes."""
+        url = f"http://127.0.0.1:{(port := free_port())}"
+        command = ["opencode", "serve", "--hostname", "127.0.0.1", "--port", port]
+        async with running(*command, env=self.env, cwd=self.workspace, stdout=PIPE) as server:
+            while b"listening" not in (line := await server.stdout.readline()):
+                assert line, "opencode did not start"
+            yield "--attach", url
 
     async def turn(self, *arguments, launcher=(), task=TASK):
         """Run one turn and return its last message. `--continue` goes on from the turn before."""

@@ -45,8 +45,10 @@ async def test_opencode_pays_no_more_summaries_when_it_prunes(tmp_path):
             ProxyProcess(provider.url, folder, "--context-window", 40_000) as proxy,
         ):
             opencode = Opencode(folder, proxy.url, compaction={"auto": False, "prune": prune})
-            for turn in range(7):
-                assert await opencode.turn(*["--continue"] * bool(turn)) == DONE
+            async with opencode.serving() as attached:
+                for turn in range(7):
+                    await opencode.turn(*attached, *["--continue"] * bool(turn))
+            assert provider.reply.pages_read == 7 * 8
             await assert_carried(provider, proxy, provider.reply, windows=8)
             paid = [call for call in provider.side_calls if call.accepted]
             return len(paid), await proxy.metric("prefix_breaks_total", cause="client_history")

@@ -61,7 +61,8 @@ class Judge:
         self._handoffs_are_its_own(attempt, content, handoffs)
         if hops and hops[0].digests != hops[-1].digests[: len(hops[0].digests)]:
             is_due = any(call.overflow for call in attempt.calls)
-            self.require(is_due, STABLE, "a recall's hop did not extend the one before", attempt)
+            what = "a recall's hop did not extend the one before"
+            self._require_if_remembered(is_due, STABLE, what, attempt, trail.began if trail else 0)
             return None
         return self._extends(attempt, hops[0] if hops else calls[-1], frozenset(handoffs), trail)
 
@@ -92,7 +93,7 @@ class Judge:
         if doubts:
             await asyncio.gather(*(replica.gauges() for replica in self.deployment.replicas))
         for since, invariant, what, attempt in doubts:
-            began = next(iter(attempt.conversation.attempts.values())).began
+            began = _began(attempt)
             is_excused = self.deployment.may_have_forgotten(since) or self.deployment.losses.since(began)
             self.seen[f"excused by a failing store: {invariant}"] += is_excused
             self.require(is_excused, invariant, what, attempt)
@@ -128,7 +129,8 @@ class Judge:
         for hop in hops[1:]:
             result = recalled(hop)[-1]
             is_there = marks_in(attempt.history[1])[0] <= marks_in(result)[0] or "room" in result
-            self.require(is_there, NOTHING_LOST, f"the first item was recalled as {result[:200]}", attempt)
+            what = f"the first item was recalled as {result[:200]}"
+            self._require_if_remembered(is_there, NOTHING_LOST, what, attempt, _began(attempt))
         if not attempt.succeeded:
             return
         attempt.conversation.joined[attempt.response["output"][-1]["id"]] = attempt
@@ -158,10 +160,17 @@ class Judge:
             written, received = b"".join(attempt.written), b"".join(attempt.received)
         else:
             return
-        was_cut = previous_id and attempt.calls and "previous_response_id" not in attempt.calls[-1].body
+        was_cut = (
+            previous_id
+            and attempt.calls
+            and attempt.calls[-1].body.get("previous_response_id") != previous_id
+        )
         if not was_cut:
             same = received == written if attempt.succeeded else written.startswith(received)
-            self.require(same, TRANSPARENT, "the reply's bytes changed", attempt)
+            differing = (
+                "" if same else next(((a, b) for a, b in zip(written, received, strict=False) if a != b), "")
+            )
+            self.require(same, TRANSPARENT, f"the reply's bytes changed: {differing}", attempt)
         elif attempt.succeeded:
             theirs, ours = (
                 [*map(parse, r)] if attempt.is_socket else events_in(r) for r in (written, received)
@@ -174,7 +183,8 @@ class Judge:
         free = {"input": None, "previous_response_id": None, "context_management": None}
         self.require(call.body | free == attempt.body | free, TRANSPARENT, "a field changed", attempt)
         # A compaction on request may change no item, and is a rewrite all the same.
-        if call.body["input"] == attempt.body["input"] and not attempt.conversation.has_asked:
+        names = ("input", "previous_response_id")  # After a recall, a chain goes on from the last hop.
+        if all(call.body.get(n) == attempt.body.get(n) for n in names) and not attempt.conversation.has_asked:
             self.require(call.raw == attempt.sent, TRANSPARENT, "the request's bytes changed", attempt)
         elif "previous_response_id" not in attempt.body:
             sent, got = map(DECODERS[attempt.encoding or "identity"], (attempt.sent, call.raw))
@@ -223,7 +233,7 @@ class Judge:
         now = Trail(len(history), digests, tokens, handoffs, before.earlier | handoffs, False, attempt.began)
         now.is_first_use = bool(handoffs - before.earlier)
         self.seen["requests under a checkpoint"] += len(call.input) != len(history)
-        if would_be < _SURELY_FITS and not conversation.has_asked and not before.digests:
+        if would_be < _SURELY_FITS and not (conversation.has_asked or attempt.pruned or before.digests):
             self.require(is_extension, TRANSPARENT, "a short history was rewritten", attempt)
         if not trail:
             return now
@@ -251,3 +261,7 @@ def _after_recall(attempt, before):
             hidden = count_tokens(last.input + last.output) - count_tokens(first.input)
             return stem, hidden, [measure_item(item)[0] for item in attempt.history[at:]]
     return None
+
+
+def _began(attempt):
+    return next(iter(attempt.conversation.attempts.values())).began

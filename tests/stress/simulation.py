@@ -164,7 +164,9 @@ class Simulation:
         await self.judge.settle_doubts()
         # Of two at once, the one that a checkpoint reached shows where the branch now stands.
         moved = [trail for trail in trails if trail is not agent.trail]
-        agent.trail = max(moved, key=lambda t: (t.is_first_use, -t.tokens), default=agent.trail)
+        agent.trail = max(
+            moved, key=lambda t: (t.is_first_use, -t.tokens) if t else (2, 0), default=agent.trail
+        )
         if attempts[0].succeeded and not attempts[0].has_hung_up:
             agent.take(attempts[0].response)
         else:

@@ -85,8 +85,9 @@ class Recorder:
         if resolved.previous_id and not (resolved.was_opened or resolved.was_fetched) and end == len(history):
             ancestors = ancestors_through(resolved.previous_id, resolved.parent)
             return msgspec.structs.replace(link, ancestors=ancestors, input=resolved.delta)
-        # A client that resends its history is recorded by what it added, too.
-        last = position.last if position else None
+        # A client that resends its history is recorded by what it added, too. If we had to fetch
+        # the history, the links that a mark remembers are lost.
+        last = position.last if position and not resolved.was_fetched else None
         if position and last and last.recorded_as and position.marked == last.count < end:
             parent = self.chains.cached(self.turn.scope.tenant, last.recorded_as)
             is_same_context = last.context_digest == history.context_digest()
