@@ -19,6 +19,7 @@ from proxy.compaction.strategies.table import strategy_of
 from proxy.compaction.thrift import Thrift
 from proxy.compaction.when.decide import Compact, Pass, Use, Wait, decide
 from proxy.compaction.when.plan import Plan
+from proxy.compaction.when.rent import calls_in
 from proxy.compaction.when.situation import size_of
 from proxy.compaction.when.triggers import CONTEXT_LIMIT, ECONOMY, USER_REQUESTED, Cause
 from proxy.responses.errors import Refusal
@@ -43,8 +44,12 @@ class Engine:
         if not plan.position.last:
             self._rivals.new_branch(turn)
         # An older mark may match although the newest checkpoint no longer does.
-        is_growing = plan.cut or plan.at_most >= plan.limits.limit
-        if is_growing and await self._matcher.follow(turn, plan.position.found):
+        is_large = plan.cut or plan.at_most >= plan.limits.limit
+        if (
+            is_large
+            and not _follows_its_mark(turn, plan)
+            and await self._matcher.follow(turn, plan.position.found)
+        ):
             plan = await self._with_cut(turn, await self._matcher.match(turn))
         if plan.position.found.rebuilds:
             demand = self._rebuild(plan) or demand
@@ -144,3 +149,7 @@ class Engine:
             self._rivals.preparing(turn)
         work = partial(self._compactor.compact, turn, plan, decision.cause)
         return self._jobs.start(turn, plan.position, decision, work)
+
+
+def _follows_its_mark(turn: Turn, plan: Plan) -> bool:
+    return bool(marked := plan.position.marked) and calls_in(turn.history.outline.kinds[marked - 1 :]) <= 1

@@ -53,7 +53,8 @@ class Joiner:
     def applied_to(self, data: bytes, raw: bytes = b"") -> list[Piece] | None:
         self._is_stream = True
         if not (event := load_object(data)):
-            return [] if self._numbering else None  # `[DONE]` would come before our end.
+            # `[DONE]` would come before our end, and half an event may name the tool.
+            return [] if self._numbering or _NAME in data else None
         name, item = as_text(event.get("type")), as_object(event.get("item"))
         if "stream_id" in event:
             self._lane = {"stream_id": event["stream_id"]}
@@ -73,8 +74,10 @@ class Joiner:
         return self._released() + self._sent(event, raw)
 
     def applied_to_document(self, data: bytes) -> list[Piece] | None:
-        if self.passes(data) or not (response := load_object(data)):
+        if self.passes(data):
             return None
+        if not (response := load_object(data)):
+            return [] if _NAME in data else None
         if not self._numbering and not _holds_recall(response):
             return [mended] if (mended := self._mended(response)) is not response else None
         self._numbering = self._numbering or Numbering({}, 0)

@@ -232,3 +232,15 @@ async def test_a_history_that_never_matches_has_a_bounded_cost(provider, start, 
     assert len([call for call in provider.side_calls if call.accepted]) <= 2 * 4
     assert (await rig.send(history)).action == "compacted"  # Nothing was stored for it.
     assert caplog.text.count("as a clock or a sliding window does") == 1
+
+
+async def test_a_branch_is_not_taken_for_a_pruned_copy_of_its_fork(provider, start):
+    rig = await start()
+    agent, fork = Editor(rig.url, plain), Editor(rig.url, plain)
+    await agent.run(18)
+    fork.history = with_outputs(agent.history, places(agent.history)[:1], lambda item: words(3000, "fork"))
+    fork.new = agent.new
+    assert (await fork.step()).action == "compacted"
+    theirs = handoffs(rig.sent)
+    while (await agent.step()).action != "compacted":
+        assert handoffs(rig.sent) != theirs

@@ -8,9 +8,12 @@ import aiohttp
 import pytest
 
 from tests.integration.fleet import CONVERSATIONS, WINDOW, Fleet, Tally
+from tests.recall.model import TOOL, declared_tools, recall
 from tests.standin import Provider
-from tests.store.sites import eventually
-from tests.support.agent import call
+from tests.standin.items import function_call
+from tests.store.sites import SECRET, eventually
+from tests.support.agent import Agent, call
+from tests.support.process import ProxyProcess
 from tests.support.valkey import valkey
 
 
@@ -94,3 +97,32 @@ async def test_a_fleet_serves_through_a_rolling_restart_a_kill_and_a_store_outag
             await fleet.take_steps(4)
         assert_flawless(afterwards)
         assert not any("Traceback" in replica.log for replica in fleet.replicas)
+
+
+async def test_replicas_agree_on_trims_and_recalls_so_the_cache_breaks_once_for_each_cut(tmp_path):
+    def reply(call):
+        if TOOL in declared_tools(call) and len(call.input) % 37 == 0:
+            return [recall(items=["#3"], lines="1-1")]
+        return [function_call("read", at=len(call.input))]
+
+    async def converse(number):
+        agent = Agent(None, f"Task {number}.", chained=number % 3 == 1, tokens=1500, stream=number % 2 == 0)
+        agent.fields["prompt_cache_key"] = f"conversation-{number}"
+        for step in range(80):
+            agent.url = replicas[step % 3].url
+            await agent.step()
+
+    async def total(name, **labels):
+        return sum([await replica.metric(name, **labels) for replica in replicas])
+
+    async with (
+        Provider(window=400_000, reply=reply) as provider,
+        valkey(tmp_path) as store,
+        contextlib.AsyncExitStack() as stack,
+    ):
+        env = {"COMPACTION_PROXY_SECRET": SECRET, "COMPACTION_PROXY_STORE_SECONDS": "5"}
+        replicas = [ProxyProcess(provider.url, tmp_path, env=env, store=store.url) for _ in range(3)]
+        await asyncio.gather(*map(stack.enter_async_context, replicas))
+        await asyncio.gather(*map(converse, range(12)))
+        assert provider.cache_breaks() == await total("compactions_total", strategy="trim") >= 2 * 12
+        assert await total("recalls_total") >= 12 and not provider.rejections + provider.side_calls

@@ -25,14 +25,16 @@ LABEL = {"x-compaction-conversation": "fixture"}
 SUMMARY = "CONTEXT CHECKPOINT SUMMARY\n\nPREVIOUSLY\n- Written in format 1.\n\nCURRENT TASK\n- Carry on."
 
 
-def proxy_on(site, provider, folder):
+def proxy_on(site, provider, folder, settings=None):
     """Tenants depend on the upstream's URL, so that is fixed, and the stand-in is reached as its proxy."""
     route = {"http_proxy": provider.url.removesuffix("/v1"), "COMPACTION_PROXY_RETENTION_DAYS": "36500"}
-    return ProxyProcess("http://provider.invalid/v1", folder, env=ENVIRONMENT | route, store=site.url)
+    return ProxyProcess(
+        "http://provider.invalid/v1", folder, env=ENVIRONMENT | route | (settings or {}), store=site.url
+    )
 
 
-def sent_digest(provider):
-    return hashlib.sha256(provider.client_calls[0].raw).hexdigest()
+def sent_digest(provider, number=0):
+    return hashlib.sha256(provider.client_calls[number].raw).hexdigest()
 
 
 class FormatContract:
@@ -69,15 +71,15 @@ async def write(site, folder):
     return {"conversation": shown["id"], "response": second.json["id"], "sent": sent_digest(provider)}
 
 
-async def main():
+async def write_files(name, write):
     async with contextlib.AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         sqlite, redis = SqliteSite(folder), ValkeySite(await stack.enter_async_context(valkey(folder)))
         written = {site.kind: await write(site, folder) for site in (sqlite, redis)}
-        shutil.copyfile(sqlite.path, DATA / "format_1.db")
-        (DATA / "format_1.redis.json").write_text(json.dumps(await redis.dump(), indent=0) + "\n")
-        (DATA / "format_1.json").write_text(json.dumps(written, indent=2) + "\n")
+        shutil.copyfile(sqlite.path, DATA / f"{name}.db")
+        (DATA / f"{name}.redis.json").write_text(json.dumps(await redis.dump(), indent=0) + "\n")
+        (DATA / f"{name}.json").write_text(json.dumps(written, indent=2) + "\n")
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    asyncio.run(write_files("format_1", write))

@@ -12,6 +12,7 @@ from proxy.store.chains import Link
 from proxy.store.store import Store
 from tests.store.contract import Contract, save
 from tests.store.format_1 import FormatContract
+from tests.store.format_2 import Format2Contract
 from tests.store.served import ServedContract
 from tests.store.sites import NEW_SECRET, SECRET, TENANT, SqliteSite, active_ids, scope, summary
 
@@ -22,7 +23,7 @@ async def site(tmp_path):
         yield site
 
 
-class TestSqlite(Contract, ServedContract, FormatContract):
+class TestSqlite(Contract, ServedContract, FormatContract, Format2Contract):
     pass
 
 

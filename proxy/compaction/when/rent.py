@@ -65,14 +65,14 @@ class Situation:
 
     @property
     def calls(self) -> int:
-        return _calls(self.history.outline.kinds)
+        return calls_in(self.history.outline.kinds)
 
     @property
     def past(self) -> Tally:
         """A checkpoint with no tally is a summary."""
         if self.tally or self.covered <= self.history.outline.leading:
             return self.tally or Tally()
-        calls = _calls(self.history.outline.kinds[: self.covered])
+        calls = calls_in(self.history.outline.kinds[: self.covered])
         return Tally(calls=calls, edge=calls, summaries=_client_summaries(self) or 1, summarized_at=calls)
 
     @property
@@ -168,7 +168,7 @@ def after_summary(now: Situation, covered: int) -> Tally:
     past, calls = now.past, now.calls
     return Tally(
         calls=calls,
-        edge=max(0, min(_calls(now.history.outline.kinds[:covered]), calls - RECENT_CALLS)),
+        edge=max(0, min(calls_in(now.history.outline.kinds[:covered]), calls - RECENT_CALLS)),
         saved=int(now.saved - _summary_cost(now, _KEPT_BESIDE_SUMMARY + _SUMMARY_TOKENS)),
         set_aside=past.set_aside,
         wanted_back=past.wanted_back,
@@ -177,7 +177,7 @@ def after_summary(now: Situation, covered: int) -> Tally:
     )
 
 
-def _calls(kinds: bytes) -> int:
+def calls_in(kinds: bytes) -> int:
     return kinds.translate(_FROM_MODEL).count(_RESPONSE_START)
 
 
@@ -190,7 +190,7 @@ def _is_time_to_look(now: Situation, since: int) -> bool:
     if now.cache.withholds_reasoning and now.starts_turn:
         kinds = now.history.outline.kinds
         last_turn = kinds.rfind(Kind.USER, 0, max(0, kinds.rfind(Kind.MODEL)))
-        return since > 0 and since % stride < _calls(kinds[max(0, last_turn) :])
+        return since > 0 and since % stride < calls_in(kinds[max(0, last_turn) :])
     return since > 0 and since % stride == 0
 
 
