@@ -127,4 +127,4 @@ async def test_lineage_is_shown_and_summaries_only_where_allowed(allowed):
         for path in ("api/conversations/job", "conversations/job"):
             text = (await call("GET", f"{proxy.admin_url}/{path}")).raw
             assert (b"PREVIOUSLY" in text) == allowed
-            assert b"Secret task" not in text and b"test-key" not in text
+            assert (b"Secret task" in text) == allowed and b"test-key" not in text

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-pytest.register_assert_rewrite("tests.compaction.rig", "tests.recall.model", "tests.recall.client")
+pytest.register_assert_rewrite("tests.compaction.rig", "tests.recall.client")
 
 from tests.compaction.rig import Rig  # noqa: E402
 from tests.recall.model import Model  # noqa: E402

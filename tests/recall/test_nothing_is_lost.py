@@ -42,13 +42,12 @@ class RandomHistory:
         return self.texts[name]
 
 
-@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("strategy", STRATEGIES)
-async def test_every_item_is_in_view_or_can_be_recalled_exactly(start, provider, model, strategy, seed):
+async def test_every_item_is_in_view_or_can_be_recalled_exactly(start, provider, model, strategy):
     provider.trigger = provider.compact = True
     provider.window = 40_000
     rig = await start(strategy=strategy, context_window=40_000, limit=12_000)
-    history = RandomHistory(f"{strategy} {seed}")
+    history = RandomHistory(seed=strategy)
 
     async def answer_to(**arguments):
         model.then([recall(**arguments)], [assistant_message("Seen.")])

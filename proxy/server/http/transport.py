@@ -39,6 +39,11 @@ class _Body:
         self.head = Head(reply.status, "body" if is_read else "unread", encoding, pause)
 
     def ready(self) -> bytes:
+        # aiohttp would resume its parser once for each event that is waiting.
+        if not self._content.at_eof() and len(waiting := self._content._buffer) > 1:
+            joined = b"".join(waiting)
+            waiting.clear()
+            waiting.append(joined)
         try:
             piece = self._content.read_nowait()
         except aiohttp.ClientError:
@@ -47,12 +52,13 @@ class _Body:
         return piece
 
     async def read(self) -> bytes:
+        content = self._content
         try:
-            piece = await self._content.readany()
+            while not (content.is_eof() or content._buffer or content.exception()):
+                await content._wait("read")
         except aiohttp.ClientError:
             raise _cut() from None
-        self.has_ended = self._content.at_eof()
-        return piece
+        return self.ready()
 
     def is_ended_by(self, reply: Reply) -> bool:
         return self.has_ended or reply.is_final
