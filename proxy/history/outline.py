@@ -1,6 +1,7 @@
 """A request's history in outline: a few bytes an item, extended as the history grows."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from blake3 import blake3
 
@@ -68,7 +69,7 @@ def _is_opaque(item: Json) -> bool:
     return type_of(item) == "item_reference" or any(map(is_media, parts))
 
 
-@dataclass(slots=True, frozen=True)
+@dataclass(frozen=True)
 class History:
     body: Body
     outline: Outline
@@ -124,14 +125,17 @@ class History:
         return self._sizes[index]
 
     def context_bytes(self) -> int:
-        fields = sum(len(self.body.raw(name)) for name in _CONTEXT_FIELDS)
-        return fields + len(self.body.run(0, self.outline.leading))
+        return self._context[0]
 
     def context_digest(self) -> bytes:
-        digest = blake3(self.outline.leading_digest)
-        for name in _CONTEXT_FIELDS:
-            digest.update(self.body.raw(name))
-        return digest.digest(8)
+        return self._context[1]
+
+    @cached_property
+    def _context(self) -> tuple[int, bytes]:
+        fields, digest = self.context_fields(), blake3(self.outline.leading_digest)
+        for raw in fields:
+            digest.update(raw)
+        return sum(map(len, fields)) + len(self.body.run(0, self.outline.leading)), digest.digest(8)
 
     def context_fields(self) -> list[memoryview]:
         return [self.body.raw(name) for name in _CONTEXT_FIELDS if name in self.body.fields]

@@ -86,9 +86,10 @@ class Bench:
 
     async def forwarder(self):
         port, origin = free_port(), self.upstream.removesuffix("/v1")
-        return await self.start(
-            "bare forwarder", port, sys.executable, "-m", "tests.bench.forwarder", port, origin
-        )
+        # Otherwise glibc may give each body fresh pages, and the baseline spends its time in page faults.
+        env = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+        command = (sys.executable, "-m", "tests.bench.forwarder", port, origin)
+        return await self.start("bare forwarder", port, *command, env=env)
 
     async def proxy(self, name="proxy", store=None, command=COMMAND, **settings):
         port, admin = free_port(), free_port()

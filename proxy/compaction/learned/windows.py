@@ -73,9 +73,9 @@ class Windows:
 
         Models also say nothing for other reasons, so the size must make an overflow plausible.
         """
-        usage, window = reply.usage, self._known(turn, model)
-        if reply.state != "completed" or reply.output or not usage or usage.output:
+        if reply.state != "completed" or reply.output or not (usage := reply.usage) or usage.output:
             return None
+        window = self._known(turn, model)
         least = SMALLEST_GUESSED_WINDOW if window.source == "assumed" else window.tokens * 3 // 4
         is_warm_up = turn.history.body.get("generate") is False
         if is_warm_up or usage.input <= max(least, self.largest_accepted(turn, model)):
