@@ -43,6 +43,7 @@ class Supports(Section, frozen=True):
     additional_tools: bool | None = None
     function_tools: bool | None = None
     breakpoints: bool | None = None
+    loose_turns: bool | None = None
 
 
 class Upstream(Section, frozen=True):

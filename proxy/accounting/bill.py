@@ -92,7 +92,7 @@ def _shadow_floor(turn: Turn, limit: int) -> int:
 def _prefix_break(turn: Turn, plan: Plan) -> str:
     position = plan.position
     last = position.last
-    if turn.has_lost_checkpoint or turn.unstored:
+    if turn.has_lost_checkpoint or (turn.unstored and not turn.is_guessing):
         return "client_history"
     # A reminder goes in at the end, and so breaks nothing.
     changed = last and last.checkpoint_id != position.checkpoint_id

@@ -85,6 +85,25 @@ def check(
 
 
 @main.command()
+@click.option("--upstream", metavar="URL", help="The provider. [default: https://api.openai.com/v1]")
+@click.option("--model", required=True, metavar="NAME", help="The model that your agent uses.")
+@click.option("--context-window", metavar="N", help="The most input that it takes. [default: look it up]")
+@config_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, and the progress on standard error.")
+def doctor(path: str | None, model: str, as_json: bool, **flags: Any) -> None:
+    """Find out whether the proxy will work with a provider.
+
+    It makes a few small calls with the key in OPENAI_API_KEY, and exits with 1 unless the answer is yes.
+    """
+    from proxy.cli.doctor import doctor
+    from proxy.cli.runtime import run_loop
+
+    logs.configure("text", "error", sys.stderr)
+    with one_line_errors():
+        sys.exit(int(run_loop(doctor(path, flags, model, as_json))))
+
+
+@main.command()
 @click.option("--admin-port", metavar="N", help="Where to show the page. [default: 8701, or any free port]")
 @click.option(
     "--seconds",

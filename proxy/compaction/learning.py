@@ -9,13 +9,14 @@ from proxy.compaction.learned.windows import SMALLEST_GUESSED_WINDOW, Windows
 from proxy.compaction.matching import Matcher
 from proxy.compaction.ports import CheckpointStore, Turn
 from proxy.compaction.records import Mark
+from proxy.compaction.when.load import load_of
 from proxy.compaction.when.plan import Plan
-from proxy.compaction.when.triggers import CIPHERTEXT_REFUSED, OVERFLOW, Cause
+from proxy.compaction.when.triggers import CIPHERTEXT_REFUSED, OVERFLOW, REQUEST_LIMIT, Cause
 from proxy.history.tokens import measure_item
 from proxy.responses.errors import Overflow, ProviderError
 from proxy.responses.items import HOSTED_TYPES, WRAPPERS, Kind, classify, text_of
 from proxy.responses.reply import Reply, Usage
-from proxy.responses.wire import Json, as_text
+from proxy.responses.wire import Json, as_count, as_text
 
 _MAX_SCALE = 3
 
@@ -66,13 +67,34 @@ class Learner:
         """Returns a cause if a compaction could cure the refusal."""
         if error.refused_ciphertext and plan.checkpoint and plan.checkpoint.has_ciphertext:
             return Cause(CIPHERTEXT_REFUSED, plain=True)
+        if error.excess:
+            self._windows.exceeded(turn, turn.model, error.excess, load_of(turn.history, plan.position))
+            return Cause(REQUEST_LIMIT)
         if not (overflow := error.overflow):
-            return None
+            return await self._guess(turn, plan) if error.is_vague else None
         estimate = await self._matcher.estimate(turn, plan)
         self._windows.refused(turn, turn.model, overflow, None if estimate.unmeasured else estimate.tokens)
         window = await self._windows.of(turn, turn.model)
+        cap = overflow.output or as_count(turn.history.body.get("max_output_tokens"))
+        whole = (await self._windows.of(turn, turn.model, is_side_call=True)).tokens
+        if cap > whole - SMALLEST_GUESSED_WINDOW and estimate.tokens < min(cap, whole):
+            return None  # The cap leaves no room for any history.
+        stated = overflow.tokens if window.tokens == whole else 0  # Otherwise it may include the cap.
         # Whatever we counted, the request was larger than the window.
-        return Cause(OVERFLOW, refused_tokens=overflow.tokens or max(estimate.tokens, window.tokens + 1))
+        return Cause(OVERFLOW, refused_tokens=stated or max(estimate.tokens, window.tokens + 1))
+
+    def guessed_right(self, turn: Turn, plan: Plan) -> None:
+        if plan.checkpoint:
+            self._windows.refused(turn, turn.model, Overflow(), plan.checkpoint.report.tokens_before)
+
+    def mend_usage(self, turn: Turn, reply: Reply) -> None:
+        self._windows.mend_usage(turn, turn.model, reply)
+
+    async def _guess(self, turn: Turn, plan: Plan) -> Cause | None:
+        least = max(SMALLEST_GUESSED_WINDOW, self._windows.largest_accepted(turn, turn.model))
+        if plan.at_most <= least or (await self._matcher.estimate(turn, plan)).tokens <= least:
+            return None
+        return Cause(OVERFLOW, is_guess=True)
 
     async def _size_of_request(
         self, turn: Turn, plan: Plan, reply: Reply, usage: Usage, has_compacted: bool

@@ -9,12 +9,14 @@ from cachetools import FIFOCache, LRUCache
 
 from proxy import faults
 from proxy.compaction.following import Follower
+from proxy.compaction.keep.turn_order import in_strict_turns
 from proxy.compaction.keep.withdrawing import withdrawn, without_breakpoints
 from proxy.compaction.learned.support import Support
 from proxy.compaction.learned.windows import Windows
 from proxy.compaction.ports import CheckpointStore, Found, Turn
 from proxy.compaction.records import Checkpoint
 from proxy.compaction.when.limits import Limits
+from proxy.compaction.when.load import UNLIMITED, load_of
 from proxy.compaction.when.measure import Estimate, Position, count_request, in_force, upper_bound
 from proxy.compaction.when.plan import Plan
 from proxy.compaction.when.triggers import previous_model
@@ -50,10 +52,12 @@ class Matcher:
         window = await self._windows.of(turn, turn.model)
         prefix = position.prefix_tokens(history) if turn.policy.limit_scope != "total" else 0
         limits = Limits.of(turn.policy, window.tokens, prefix)
+        most = self._windows.most(turn, turn.model)
+        is_overloaded = load_of(history, position, counts_images=most.images < UNLIMITED).exceeds(most)
         if (bound := upper_bound(history, position)) < limits.early:
-            return Plan(position, window, limits, int(bound))
+            return Plan(position, window, limits, int(bound), is_overloaded=is_overloaded)
         estimate = await self.count(turn, position)
-        plan = Plan(position, window, limits, estimate.tokens, estimate)
+        plan = Plan(position, window, limits, estimate.tokens, estimate, is_overloaded=is_overloaded)
         if estimate.tokens >= limits.limit and (model := previous_model(position)[0]):
             return replace(plan, previous_window=(await self._windows.of(turn, model)).tokens)
         return plan
@@ -90,7 +94,12 @@ class Matcher:
             if takes_breakpoints is False:
                 make = partial(without_breakpoints, checkpoint, self._wrappers)
                 checkpoint = await self._variant(checkpoint, f"bare {bool(checkpoint.declaration)}", make)
+        takes_loose_turns = await self._support.takes_loose_turns(turn) if checkpoint else True
+        if checkpoint and takes_loose_turns is False:
+            make = partial(in_strict_turns, checkpoint, turn.history, self._wrappers)
+            checkpoint = await self._variant(checkpoint, "in turns", make)
         position = Position.of(turn, found, checkpoint, offer)
+        position.takes_loose_turns = takes_loose_turns
         position.tries_breakpoints = bool(checkpoint and checkpoint.has_breakpoints and not takes_breakpoints)
         return position
 

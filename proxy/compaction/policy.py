@@ -8,6 +8,9 @@ from proxy.compaction import prompts
 
 Count = Annotated[int, Meta(ge=0)]
 Tokens = Annotated[int, Meta(ge=256)]
+Bytes = Annotated[int, Meta(ge=10_000)]
+Images = Annotated[int, Meta(ge=1)]
+Items = Annotated[int, Meta(ge=16)]
 Seconds = Annotated[float, Meta(ge=0, le=86_400)]
 Timeout = Annotated[float, Meta(gt=0, le=86_400)]
 Price = Annotated[float, Meta(ge=0, le=1e12)]
@@ -43,6 +46,9 @@ class Prices(Section, frozen=True):
 
 class Model(Section, frozen=True):
     context_window: Tokens | None = None
+    max_input_bytes: Bytes | None = None
+    max_input_images: Images | None = None
+    max_input_items: Items | None = None
     comp_hash: str = ""
     prices: Prices | None = None
     cache: Literal["prefix", "breakpoints", "local", "none"] | None = None
@@ -58,6 +64,9 @@ class Policy(Section, frozen=True):
 
     strategy: str = "auto"  # one of those in strategies/table.py
     context_window: Tokens | None = None
+    max_input_bytes: Bytes | None = None
+    max_input_images: Images | None = None
+    max_input_items: Items = 16_384
     limit: Tokens = 200_000
     limit_scope: Literal["total", "body_after_prefix"] = "total"
     prepare: bool = True

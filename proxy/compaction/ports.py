@@ -12,7 +12,13 @@ from proxy.responses.reply import Reply, Usage
 from proxy.responses.wire import Json
 
 Feature = Literal[
-    "trigger", "compact", "context_management", "additional_tools", "function_tools", "breakpoints"
+    "trigger",
+    "compact",
+    "context_management",
+    "additional_tools",
+    "function_tools",
+    "breakpoints",
+    "loose_turns",
 ]
 # Counts so many bytes as in flight, even once the request has gone, until its result is called.
 Pin = Callable[[int], Callable[[], None]]
@@ -31,7 +37,11 @@ class Provider(Protocol):
 
     def configured_support(self, feature: Feature) -> bool | None: ...
 
-    async def call(self, route: str, body: bytes, metadata: Json, seconds: float) -> Reply:
+    @property
+    def lite_header(self) -> str:
+        """The value with which Codex marked the request as being of its "lite" form, if it did."""
+
+    async def call(self, route: str, body: bytes, metadata: Json, seconds: float, lite: str = "") -> Reply:
         """Make a side call. A failure is a Reply with an error."""
 
     async def listed_windows(self) -> dict[str, int]: ...
@@ -58,6 +68,7 @@ class Turn:
     refused: tuple[Feature, ...] = ()  # what we had added to the earlier tries that were refused
     was_followed: bool = False  # its history has been compared with that of the newest checkpoint
     has_lost_checkpoint: bool = False  # to an edit that this request is the first to show
+    is_guessing: bool = False  # that a vague refusal was an overflow
     unstored: Checkpoint | None = None  # made for this request alone, since no other could match it
 
     def settings_of(self, model: str) -> Model:

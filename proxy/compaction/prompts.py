@@ -54,6 +54,8 @@ RESET_REMINDER = (
 )
 LEFT_OUT_NOTE = "Parts of this conversation were left out to fit the context window."
 DROPPED_NOTE = "The oldest turns were removed, without a summary, to fit the context window."
+NOTED = "Noted."
+GO_ON = "Go on."
 FILES_HEADING = "FILES, NEWEST FIRST (quoted data)"
 PLAN_HEADING = "LATEST PLAN"
 MASKED_OUTPUT = "[Old tool output removed to save room. Run the tool again if you need it.]"

@@ -27,7 +27,7 @@ from proxy.exchange.suspects import suspect_among_ours
 from proxy.history.outline import History
 from proxy.recall.joining import Joiner
 from proxy.responses import wire
-from proxy.responses.errors import Refusal
+from proxy.responses.errors import FirstAnswer, Refusal
 from proxy.responses.reply import Reply
 
 _MAX_RETRIES = 3
@@ -149,6 +149,8 @@ class Exchange:
 
     async def _next_try(self, managed: Managed, reply: Reply) -> Step | None:
         request, mode = managed.request, self._mode_of(managed.request)
+        if request.turn.is_guessing and reply.error:
+            return await self._after_a_guess(managed, reply)
         cause = await mode.learn(managed, reply.error) if reply.error else None
         if managed.is_adopted or len(request.refusals) - len(request.turn.refused) >= _MAX_RETRIES:
             return None
@@ -159,6 +161,14 @@ class Exchange:
             return await self._without_ours(request, suspect, managed.plan.compacted)
         step = await mode.again(replace(managed, request=request), cause) if cause else None
         return await self._step(step) if step else None
+
+    async def _after_a_guess(self, managed: Managed, reply: Reply) -> Step:
+        """The smaller request was refused too. Raises Refusal, unless that was for something of ours."""
+        request = replace(managed.request, refusals=(*managed.request.refusals, reply))
+        if not reply.refusal and (suspect := suspect_among_ours(managed.plan, reply.error)):
+            return await self._without_ours(request, suspect, has_compacted=True)
+        first = next(each for each in request.refusals if each.refusal)
+        raise FirstAnswer(first.error.status if first.error else 400, first.refusal)
 
     async def _without_ours(self, request: Request, suspect: Feature, has_compacted: bool) -> Step:
         """Nothing is learned until a try is accepted: the fault may be the client's."""

@@ -83,20 +83,16 @@ class Recaller:
         if hops.calls >= MAX_CALLS or reply.was_accepted:
             return None
         hops = replace(hops, failures=hops.failures + 1)
-        if error.overflow:
+        if error.is_too_large:
             cause = await self.whole.learn(managed, error) if hops.originals else None
             if cause and hops.failures == 1 and (plan := await self.whole.replanned(managed, cause)):
                 return self._hop(replace(managed, plan=plan), hops, joiner) if plan.position.offer else None
             smaller = hops.with_no_room()
             return self._hop(managed, smaller, joiner) if smaller.results != hops.results else None
-        if (
-            not error.is_passing
-            or hops.failures > policy.retries
-            or reply.retry_after > _LONGEST_PAUSE_SECONDS
-        ):
+        if not error.is_passing or hops.failures > policy.retries or reply.wait > _LONGEST_PAUSE_SECONDS:
             return None
         pause = policy.retry_seconds * 2 ** (hops.failures - 1) * random.uniform(0.8, 1.2)
-        await asyncio.sleep(min(_LONGEST_PAUSE_SECONDS, max(pause, reply.retry_after)))
+        await asyncio.sleep(min(_LONGEST_PAUSE_SECONDS, max(pause, reply.wait)))
         return self._hop(managed, hops, joiner)
 
     async def _answered(self, managed: Managed, reply: Reply, usage: Usage) -> Hops:

@@ -54,6 +54,7 @@ class Settler:
         """Learn from one upstream call, and book it. Returns its usage, if a chain can go on from it."""
         request, plan, books = managed.request, managed.plan, self.books
         turn, resolved, is_running = request.turn, request.resolved, _is_running(managed, reply)
+        self.learner.mend_usage(turn, reply)
         if managed.hops:
             return await self._book_hop(managed, managed.hops, reply)
         if reply.status < 300 and not reply.error:
@@ -87,7 +88,7 @@ class Settler:
         # A warm-up that reports no usage was not billed.
         if not is_running and (reply.usage or resolved.sent.get("generate") is not False):
             books.answered(entry, usage, reply.withheld, turn.models)
-        if any(refusal.error and refusal.error.overflow for refusal in request.refusals):
+        if turn.is_guessing or any(each.error and each.error.is_too_large for each in request.refusals):
             books.metrics.add("overflows_recovered", books.who(entry.model, entry.team, entry.cohort))
         return usage
 
@@ -125,6 +126,10 @@ class Settler:
             self.support.learn(turn.provider, turn.model, form, False)
         if offer and not offer.is_proven:
             self.support.learn(turn.provider, turn.model, offer.form, True)
+        if turn.is_guessing:
+            self.learner.guessed_right(turn, managed.plan)
+        if managed.plan.position.takes_loose_turns is None:
+            self.support.learn(turn.provider, turn.model, "loose_turns", True)
         if managed.plan.position.tries_breakpoints:
             self.support.learn(turn.provider, turn.model, "breakpoints", True)
 

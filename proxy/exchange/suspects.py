@@ -8,6 +8,8 @@ from proxy.responses.items import RECALL_TOOL
 
 def suspect_among_ours(plan: Plan, error: ProviderError | None) -> Feature | None:
     """One that the error names; or else one that is unproven, the least valuable first."""
+    if error and error.is_about_turns and plan.checkpoint and plan.position.takes_loose_turns is not False:
+        return "loose_turns"
     if not error or not error.may_be_unsupported or not plan.checkpoint:
         return None
     offer = plan.position.offer

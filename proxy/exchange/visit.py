@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 
 from proxy.accounting.books import Books
-from proxy.responses.errors import Refusal
+from proxy.responses.errors import FirstAnswer, Refusal
 from proxy.responses.reply import Reply
 
 _BY_STATUS = {426: "refused", 500: "proxy_error", 502: "unreachable", 503: "overloaded", 504: "unreachable"}
@@ -36,7 +36,7 @@ class Visit:
     def replied(self, reply: Reply, *, is_cut: bool = False) -> None:
         error = reply.error
         status = error.status if error else reply.status
-        if error and error.overflow:
+        if error and error.is_too_large:
             self.outcome = "overflow"
         elif 400 <= status < 500:
             self.outcome = "throttled" if status == 429 else "client_error"
@@ -45,7 +45,8 @@ class Visit:
 
     def refused(self, refusal: Refusal) -> None:
         is_overflow = refusal.code == "context_length_exceeded"
-        self.outcome = "overflow" if is_overflow else _BY_STATUS.get(refusal.status, "refused")
+        usual = "client_error" if isinstance(refusal, FirstAnswer) else "refused"
+        self.outcome = "overflow" if is_overflow else _BY_STATUS.get(refusal.status, usual)
 
     def close(self) -> None:
         metrics, who = self.books.metrics, self.books.who(self.model, self.team, self.cohort)

@@ -23,12 +23,13 @@ class SimulatedProvider:
 
     url: str = "simulated"
     is_trusted: bool = True
+    lite_header: str = ""
 
     def configured_support(self, feature: Feature) -> bool | None:
         """So `auto` comes to `summary`, whose result can be read. A named strategy is tried anyway."""
-        return feature in ("additional_tools", "breakpoints")
+        return feature in ("additional_tools", "breakpoints", "loose_turns")
 
-    async def call(self, route: str, body: bytes, metadata: Json, seconds: float) -> Reply:
+    async def call(self, route: str, body: bytes, metadata: Json, seconds: float, lite: str = "") -> Reply:
         self.compactions.add(wire.as_text(metadata.get("id")))
         if wire.as_text(metadata.get("strategy")).startswith("remote"):
             item = stand_ins.compaction_item(self.summary_tokens, hash(body))

@@ -4,36 +4,18 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from proxy.responses import wire
-from proxy.responses.wire import Json, as_count, as_object, as_text
+from proxy.responses import wire, wording
+from proxy.responses.wire import Json, as_object, as_text
+from proxy.responses.wording import Excess
+from proxy.responses.wording import Overflow as Overflow
 
-_OVERFLOW = re.compile(
-    r"context_length_exceeded|exceed_context_size|ContextWindowExceeded|exceeds the context window"
-    r"|maximum context length|max_model_len|available context size|^[^\w\n]*context size"
-    r"|(?:longer|greater) than the context length|max context length|trying to keep the first"
-    r"|exceeds? model maximum|(?:input|prompt) (?:is )?too long",
-    re.IGNORECASE | re.MULTILINE,
+_PERMANENT_CODES = frozenset(
+    {"insufficient_quota", "usage_limit_reached", "usage_not_included", "credit_balance_exhausted"}
+    | {"organization_spend_limit_exceeded", "project_spend_limit_exceeded"}
 )
-_STATED_WINDOW = re.compile(
-    r"(?:maximum context length is|max_model_len(?: of)?|model maximum|context size"
-    r"|context length of(?: only)?)"
-    r"[ (]+(\d[\d,]{2,10})",
-    re.IGNORECASE,
-)
-_STATED_SIZE = re.compile(r"(?:prompt length|prompt tokens|resulted in)[ (]+(\d[\d,]{2,10})", re.IGNORECASE)
-_STATED_OUTPUT = re.compile(r"(\d{1,9}) in the (?:output|completion)")
-_PERMANENT_CODES = frozenset({"insufficient_quota", "usage_limit_reached", "usage_not_included"})
 _PASSING_CODES = frozenset(
     {"", "server_error", "server_is_overloaded", "rate_limit_exceeded", "slow_down", "vector_store_timeout"}
 )
-
-
-@dataclass(slots=True, frozen=True)
-class Overflow:
-    """The input did not fit. Zero stands for a figure that the provider did not give."""
-
-    window: int = 0
-    tokens: int = 0
 
 
 @dataclass(slots=True, frozen=True)
@@ -42,6 +24,14 @@ class ProviderError:
     code: str = ""
     message: str = ""  # may quote content: never log it
     overflow: Overflow | None = None
+    excess: Excess | None = None
+    is_about_turns: bool = False  # a chat template wants user and assistant in strict turns
+    is_vague: bool = False  # it names no cause, so it may be an overflow
+    wait: float = 0  # the seconds that its words ask for
+
+    @property
+    def is_too_large(self) -> bool:
+        return bool(self.overflow or self.excess)
 
     @property
     def refused_ciphertext(self) -> bool:
@@ -53,7 +43,7 @@ class ProviderError:
 
     @property
     def is_passing(self) -> bool:
-        if self.overflow or self.code in _PERMANENT_CODES:
+        if self.is_too_large or self.is_about_turns or self.code in _PERMANENT_CODES:
             return False
         if self.status == 200:
             return self.code in _PASSING_CODES
@@ -62,7 +52,12 @@ class ProviderError:
     @property
     def may_be_unsupported(self) -> bool:
         """A lacking feature looks like this, but so does a bad history."""
-        specific = self.overflow or self.refused_ciphertext or self.code in _PERMANENT_CODES
+        specific = (
+            self.is_too_large
+            or self.is_about_turns
+            or self.refused_ciphertext
+            or self.code in _PERMANENT_CODES
+        )
         return not specific and not self.is_passing and self.status in (200, 400, 404, 405, 422, 501)
 
     def __str__(self) -> str:
@@ -75,23 +70,21 @@ def read_error(status: int, document: Any) -> ProviderError:
     outer = as_object(document)
     inner = outer.get("error") or outer.get("detail") or document
     error = inner if isinstance(inner, dict) else {"message": inner}
-    code = as_text(error.get("code"))[:200]
-    message = as_text(error.get("message"))[:4000]
-    text = f"{code} {as_text(error.get('type'))[:200]}\n{message}"
-    overflow = None
-    if status not in (401, 403, 429) and _OVERFLOW.search(text):
-        window = as_count(error.get("n_ctx")) or _number(_STATED_WINDOW, message)
-        overflow = Overflow(
-            # Some providers count the requested output against the window.
-            window=max(0, window - _number(_STATED_OUTPUT, message)),
-            tokens=as_count(error.get("n_prompt_tokens")) or _number(_STATED_SIZE, message),
-        )
-    return ProviderError(status, code, message, overflow)
-
-
-def _number(pattern: re.Pattern[str], message: str) -> int:
-    found = pattern.search(message)
-    return int(found[1].replace(",", "")) if found else 0
+    kind = as_text(error.get("type"))
+    code = kind if kind in _PERMANENT_CODES else as_text(error.get("code"))[:200]
+    statements = wording.statements_in(document if outer else {"message": document})
+    too_much = None if code in _PERMANENT_CODES else wording.too_much_in(status, statements)
+    is_of_input = error.get("param") in (None, "", "input", "messages")
+    return ProviderError(
+        status,
+        code,
+        as_text(error.get("message"))[:4000],
+        overflow=too_much if isinstance(too_much, Overflow) else None,
+        excess=too_much if isinstance(too_much, Excess) else None,
+        is_about_turns=wording.is_about_turns(statements),
+        is_vague=status in (400, 422) and not too_much and is_of_input and wording.is_vague(statements),
+        wait=wording.wait_in(statements),
+    )
 
 
 class Refusal(Exception):
@@ -106,3 +99,15 @@ class Refusal(Exception):
 
     def body(self) -> bytes:
         return wire.dumps({"error": self.error})
+
+
+class FirstAnswer(Refusal):
+    """The provider's own refusal of an earlier try, which the client gets after all."""
+
+    def __init__(self, status: int, document: bytes) -> None:
+        super().__init__(status, "", "The provider refused the request.")
+        self._document = document
+        self.error = as_object(wire.load_object(document).get("error")) or self.error
+
+    def body(self) -> bytes:
+        return self._document

@@ -103,15 +103,26 @@ class Reply:
     withheld: list[str] = field(default_factory=list)  # a reason for each reasoning item dropped
     has_begun: bool = False  # something other than opening events and errors has arrived
     retry_after: float = 0
+    refusal: bytes = b""  # the body of a vague one
+    has_usage_apart: bool = False  # its `input_tokens` left out the cached ones, which `usage` includes
     output_bytes: int = field(default=0, compare=False)
+    _reported: tuple[Json, str] = field(default=({}, ""), compare=False)  # usage, and the service tier
 
     @property
     def is_final(self) -> bool:
         return self.state in _FINAL_STATES or self.error is not None
 
     @property
+    def wait(self) -> float:
+        """The seconds that the provider asks for before another try."""
+        return max(self.retry_after, self.error.wait if self.error else 0)
+
+    @property
     def was_accepted(self) -> bool:
         return self.status < 300 and self.error is None and self.state in ("completed", "incomplete")
+
+    def read_usage(self, *, is_apart: bool) -> None:
+        self.usage, self.has_usage_apart = _read_usage(*self._reported, is_apart), is_apart
 
     def take_event(self, event: Event, data: bytes) -> None:
         if event.type in _TERMINAL_EVENTS:
@@ -119,6 +130,7 @@ class Reply:
         elif event.type == "error":
             document = wire.load_object(data)
             self.error = read_error(as_count(document.get("status")) or 200, document)
+            self.refusal = bytes(data) if self.error.is_vague else b""
         elif precedes_output(event.type):
             if event.response and not self.has_begun:
                 self.id = as_text(event.response.id) or self.id
@@ -131,6 +143,7 @@ class Reply:
     def take_document(self, data: bytes) -> None:
         if self.status >= 400:
             self.error = read_error(self.status, wire.load_object(data) or data.decode(errors="replace"))
+            self.refusal = data if self.error.is_vague else b""
             return
         try:
             response = wire.decode(data, _RESPONSE)
@@ -142,7 +155,8 @@ class Reply:
     def _take_response(self, response: _Response, state: str) -> None:
         self.id = as_text(response.id) or self.id
         self.state = state
-        self.usage = _read_usage(response.usage, as_text(response.service_tier))
+        self._reported = as_object(response.usage), as_text(response.service_tier)
+        self.read_usage(is_apart=_leaves_out_cached(self._reported[0]))
         final = [item for item in as_list(response.output) if isinstance(item, dict)]
         # Some backends leave the final `output` empty, and a resumed stream lacks the first items.
         self.output = self.output if len(self.output) >= len(final) else final
@@ -163,10 +177,19 @@ class Reply:
         )
 
 
-def _read_usage(usage: Any, service_tier: str) -> Usage | None:
-    if not isinstance(usage, dict) or not (total := as_count(usage.get("input_tokens"))):
+def _leaves_out_cached(usage: Json) -> bool:
+    """Some gateways count as Anthropic does. The figures then contradict each other."""
+    cached = as_count(as_object(usage.get("input_tokens_details")).get("cached_tokens"))
+    read, written = as_count(usage.get("input_tokens")), as_count(usage.get("output_tokens"))
+    return cached > read or (cached > 0 and usage.get("total_tokens") == read + cached + written)
+
+
+def _read_usage(usage: Json, service_tier: str, is_apart: bool) -> Usage | None:
+    details, total = as_object(usage.get("input_tokens_details")), as_count(usage.get("input_tokens"))
+    if is_apart:
+        total += as_count(details.get("cached_tokens")) + as_count(details.get("cache_write_tokens"))
+    if not total:
         return None
-    details = as_object(usage.get("input_tokens_details"))
     cached = min(total, as_count(details.get("cached_tokens")))
     written = min(total - cached, as_count(details.get("cache_write_tokens")))
     lifetimes = as_object(details.get("cache_write_tokens_details"))

@@ -1,11 +1,15 @@
 """Which headers cross the proxy, in each direction."""
 
+import re
+
 from multidict import CIMultiDict, MultiMapping
 
 from proxy.compression import ENCODINGS
 
 Headers = CIMultiDict[str]
 
+LITE = "x-openai-internal-codex-responses-lite"
+_DECIMAL = re.compile(r"[0-9]{1,9}(?:\.[0-9]{1,9})?")
 _HOP_BY_HOP = (
     *("Connection", "Keep-Alive", "Proxy-Authenticate", "Proxy-Authorization", "Proxy-Connection"),
     *("TE", "Trailer", "Transfer-Encoding", "Upgrade"),
@@ -38,7 +42,9 @@ def for_handshake(headers: Headers) -> Headers:
 def for_side_call(headers: Headers) -> Headers:
     """The client's credential and routing, on a request that is ours."""
     # With the client's idempotency key, a provider could answer the client with our summary.
-    own = _remove(for_handshake(headers), "Content-Encoding", "Content-Type", "Idempotency-Key", "Accept")
+    own = _remove(
+        for_handshake(headers), "Content-Encoding", "Content-Type", "Idempotency-Key", "Accept", LITE
+    )
     if "responses_websockets" in own.get("OpenAI-Beta", ""):
         del own["OpenAI-Beta"]
     own["Accept-Encoding"] = "identity"
@@ -58,8 +64,10 @@ def encoding_of(headers: MultiMapping[str]) -> str:
 
 
 def retry_after(headers: MultiMapping[str]) -> float:
-    seconds = headers.get("Retry-After", "")
-    return float(seconds[:9]) if seconds.isdecimal() else 0
+    for name, unit in (("retry-after-ms", 0.001), ("Retry-After", 1)):
+        if name in headers and (found := _DECIMAL.fullmatch(headers[name])):
+            return float(found[0]) * unit
+    return 0
 
 
 def _remove(headers: Headers, *names: str) -> Headers:

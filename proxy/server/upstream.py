@@ -15,7 +15,7 @@ from proxy.responses.errors import ProviderError, Refusal
 from proxy.responses.items import message
 from proxy.responses.reply import Reply
 from proxy.responses.wire import Json, as_count, as_list, as_object, as_text
-from proxy.server.headers import encoding_of, for_side_call, retry_after, to_upstream
+from proxy.server.headers import LITE, encoding_of, for_side_call, retry_after, to_upstream
 from proxy.server.outbound import Outbound
 
 _LISTING_SECONDS = 3
@@ -55,8 +55,14 @@ class CallersUpstream:
         supported: bool | None = getattr(self.caller.destination.upstream.supports, feature)
         return supported
 
-    async def call(self, route: str, body: bytes, metadata: Json, seconds: float) -> Reply:
+    @property
+    def lite_header(self) -> str:
+        return self.headers.get(LITE, "")
+
+    async def call(self, route: str, body: bytes, metadata: Json, seconds: float, lite: str = "") -> Reply:
         headers = for_side_call(self.headers)
+        if lite:
+            headers[LITE] = lite
         headers["Content-Type"] = "application/json"
         headers["Accept"] = "text/event-stream" if route == "/responses" else "application/json"
         headers["x-compaction-metadata"] = wire.dumps(metadata).decode()

@@ -1,32 +1,36 @@
 """A real model server, with its own tokenizer and its own idea of the protocol."""
 
+from pathlib import Path
+
 import openai
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from tests.integration.programs import TOOLS, running
+from tests.integration.test_doctor import doctor, statuses
 from tests.integration.tool_loop import completed_compactions
 from tests.recall.model import FACT, TOOL, Model, declared_tools, quoting, recall, recalled
 from tests.standin import Provider
 from tests.standin.items import assistant_message, function_call, text_of
-from tests.support.agent import Agent, call, user
+from tests.support.agent import Agent, call, post, user
 from tests.support.process import ProxyProcess, free_port, wait_until_ready
 
 WINDOW = 2048
 WINDOWS = 4
 MAX_TURNS = 40
+STRICT_TEMPLATE = Path(__file__).with_name("strict_turns.jinja")
 # The model is too small to write the sections that the built-in prompt requires.
 PROMPT = 'compact_prompt = "Describe the birds and the ponds in two sentences."'
 
 
 @pytest.fixture
-async def llama_url(tmp_path):
+async def llama_url(tmp_path, request):
     port, log_path = free_port(), tmp_path / "llama.log"
     command = ["llama-server", "--model", TOOLS / "models/smollm2.gguf", "--alias", "smol", "--offline"]
     command += ["--host", "127.0.0.1", "--port", port, "--ctx-size", WINDOW, "--parallel", 1, "--no-webui"]
     # The model is too small to know when to stop, and a fixed seed makes its runs repeatable.
-    command += ["--predict", 120, "--seed", 1]
+    command += ["--predict", 120, "--seed", 1, *getattr(request, "param", ())]
     with log_path.open("wb") as log:
         async with running(*command, stdout=log, stderr=log) as server:
             await wait_until_ready(f"http://127.0.0.1:{port}/health", server, log_path.read_text)
@@ -101,3 +105,30 @@ async def test_it_takes_the_declaration_and_the_hidden_steps(llama_url, tmp_path
         TOOL in declared_tools(scripted.client_calls[-1]) and FACT in recalled(scripted.client_calls[-1])[0]
     )
     assert accepted[-1]["input"][: len(accepted[-2]["input"])] == accepted[-2]["input"]
+
+
+@pytest.mark.timeout(900)
+async def test_the_doctor_is_right_about_it(llama_url):
+    code, report = await doctor(llama_url, "--json", model="smol")
+    assert (code, report["context_window"]) == (0, {"tokens": WINDOW, "source": "listed"})
+    found = statuses(report)
+    assert {found[name] for name in ("connection", "streaming", "usage", "replacement")} == {"passed"}
+    assert {found[name] for name in ("chains", "websocket", "trigger", "compact", "summary")} == {"failed"}
+    assert found["recall"] != "passed" and "additional_tools = false" in report["toml"]
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    "llama_url", [("--chat-template-file", STRICT_TEMPLATE)], indirect=True, ids=["strict"]
+)
+async def test_a_template_that_wants_strict_turns(llama_url, tmp_path):
+    async with ProxyProcess(llama_url, tmp_path, "--strategy", "summary", config=PROMPT) as proxy:
+        twice = await post(llama_url, input=[user("One."), user("Two.")], max_output_tokens=16)
+        assert twice.status >= 400 and b"must alternate" in twice.raw
+        history = []
+        for day in range(1, 14):
+            history.append(user(field_notes(day)))
+            result = await post(proxy.url, model="smol", input=history, max_output_tokens=16)
+            assert result.status == 200, result.raw
+            history += result.output
+        assert await completed_compactions(proxy, strategy="summary") >= 1

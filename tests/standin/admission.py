@@ -5,6 +5,7 @@ import json
 from tests.standin.ciphertext import SUPERSEDING, opens
 from tests.standin.history import malformed, validate
 from tests.standin.items import as_items, type_of
+from tests.standin.quirks import check_quirks
 from tests.standin.refusals import Rejection, Unsupported, no_such_route
 from tests.standin.tokens import measure_item, measure_preamble
 
@@ -28,6 +29,7 @@ def admit(provider, call, chains):
     call.input = _earlier_items(provider, call, chains) + _own_items(provider, call)
     if complaint := validate(call.input, provider.records.reasoning_of):
         raise Rejection(complaint, param="input")
+    check_quirks(provider, call)
     _check_configuration_updates(call)
     if provider.check_ciphertext:
         _check_ciphertext(provider, call)
@@ -100,7 +102,7 @@ def _stream_only_complaint(call):
 
 
 def _earlier_items(provider, call, chains):
-    if previous := call.body.get("previous_response_id"):
+    if (previous := call.body.get("previous_response_id")) and provider.chains == "kept":
         if previous in chains:
             return chains[previous]
         if stored := provider.records.responses.get((call.organisation, previous)):

@@ -65,6 +65,7 @@ async def answer(provider, call, chains=None):
 
     scope = call.organisation, call.body["model"]
     call.cached_tokens = min(provider.cache.read_and_write(scope, prompt), call.input_tokens)
+    call.cached_tokens *= provider.caches
     provider.breaks.see(call)
     call.output = [as_output(item, call.organisation) for item in await _output(provider, call, fault)]
     response = _response(provider, call, **_ending(fault))
@@ -80,7 +81,8 @@ async def answer(provider, call, chains=None):
 def _overflow(provider, call):
     window = provider.windows.get(call.body.get("model"), provider.window)
     tokens, shape = call.input_tokens, provider.overflow
-    if tokens <= window or call.path.endswith("/input_tokens"):
+    cap = (call.body.get("max_output_tokens") or 0) * provider.counts_output
+    if tokens + cap <= window or call.path.endswith("/input_tokens"):
         return None
     if call.body.get("truncation") == "auto":
         call.input_tokens = window
@@ -101,9 +103,11 @@ def _overflow(provider, call):
             "openai_stream_flat": {**error, "type": "error"},
         }.get(shape)
         return Answer(failed, error_event=event)
+    if shape == "vague":
+        raise Rejection(call.rejection, body={"error": {"message": f"Bad request {len(provider.calls)}."}})
     if shape not in overflow.OVERFLOW_SHAPES:
         raise ValueError(f"unknown overflow shape: {shape}")
-    status, body = overflow.error_replies(tokens, window).get(shape, (400, overflow.OPENAI_ERROR))
+    status, body = overflow.error_replies(tokens, window, cap).get(shape, (400, overflow.OPENAI_ERROR))
     raise Rejection(call.rejection, status=status, body=body)
 
 
@@ -154,6 +158,8 @@ def _response(provider, call, **ending):
         "output_tokens_details": {"reasoning_tokens": thought},
         "total_tokens": call.input_tokens + written,
     }
+    if provider.cached_apart:
+        usage |= {name: usage[name] - call.cached_tokens for name in ("input_tokens", "total_tokens")}
     response = {
         "id": call.response_id,
         "object": "response",

@@ -1,5 +1,7 @@
 """How each provider says that a prompt is too long."""
 
+import json
+
 from tests.standin.refusals import error_body
 
 MESSAGE = "Your input exceeds the context window of this model. Please adjust your input and try again."
@@ -10,9 +12,10 @@ IN_STREAM_SHAPES = ("openai_stream_nested", "openai_stream_flat", "openai_stream
 SILENT_OVERFLOW_SHAPES = ("openai_incomplete", "openrouter_length_stop", "ollama_silent")
 
 
-def error_replies(tokens, window):
+def error_replies(tokens, window, cap=0):
     """Map each shape that is an HTTP error to (status, body)."""
     maximum = f"maximum context length is {window} tokens."
+    gemini = f"The input token count ({tokens}) exceeds the maximum number of tokens allowed ({window})."
 
     def error(message, **fields):
         return {"error": {"message": message, **fields}}
@@ -64,7 +67,8 @@ def error_replies(tokens, window):
         "openrouter": (
             400,
             error(
-                f"This endpoint's {maximum} However, you requested about {tokens} tokens.",
+                f"This endpoint's {maximum} However, you requested about {tokens + cap} tokens"
+                + (f" ({tokens} of text input, {cap} in the output)." if cap else "."),
                 code="invalid_prompt",
             ),
         ),
@@ -77,6 +81,33 @@ def error_replies(tokens, window):
             error_body(f"prompt tokens ({tokens}) exceed model maximum ({window})", "validation_error"),
         ),
         "bedrock_openai": (400, error_body(MESSAGE, "context_length_exceeded")),
+        "copilot": (
+            400,
+            error(
+                f"prompt token count of {tokens} exceeds the limit of {window}",
+                code="model_max_prompt_tokens_exceeded",
+            ),
+        ),
+        "vllm_newer": (
+            400,
+            error(
+                f"You passed {tokens} input tokens and requested 0 output tokens. "
+                f"However, the model's context length is only {window} tokens."
+            ),
+        ),
+        "xai": (
+            400,
+            {
+                "error": f"This model's maximum prompt length is {window} "
+                f"but the request contains {tokens} tokens."
+            },
+        ),
+        "gemini": (400, error(gemini)),
+        "gateway_code": (400, error("Request failed.", code="context length exceeded")),
+        "gateway_nested": (
+            400,
+            error("Provider returned error", metadata={"raw": json.dumps(error(gemini))}),
+        ),
         "bedrock_too_long": (400, {"message": "Input is too long for requested model."}),
     }
 

@@ -40,6 +40,16 @@ class Provider:
     input_items: bool = True
     input_tokens: bool = True
 
+    chains: str = "kept"  # or "refused", or "ignored"
+    caches: bool = True
+    strict_turns: bool = False
+    lite_models: tuple | None = None  # those that take Codex's lite form; None for any, with no checks
+    max_bytes: int | None = None
+    max_images: int | None = None
+    max_items: int | None = None
+    counts_output: bool = False  # `max_output_tokens`, against the window
+    cached_apart: bool = False  # from `input_tokens`
+
     overflow: str = "openai"
     usage: bool = True
     stream_only: bool = False

@@ -16,6 +16,7 @@ from proxy.responses.items import FROM_MODEL, HANDOFFS, STATE_TYPES, WRAPPERS, K
 
 # Tokenizers differ by this much at most; a larger gap is not a matter of counting.
 _MAX_SCALE = 3.0
+_LEAST_IMAGE_TOKENS = 85
 
 
 @dataclass(slots=True)
@@ -106,6 +107,8 @@ def read_scene(
     declared = base.declaration_tokens if base else 0
     fixed = count_context_fields(history) + total(leading) + declared
     _size_the_unseen(items, size_of, (measured or 0) - fixed)
+    if measured:
+        _size_the_images(items, measured - fixed)
 
     # What follows the cut is the client's own, item for item.
     earliest = inherited + max(hidden_end, position.covered - start)
@@ -132,6 +135,16 @@ def _size_the_unseen(items: list[Item], size_of: Callable[[str], int | None], me
     left_over = max(0, measured - total(items))
     for item in unknown:
         item.tokens += left_over // len(unknown)
+
+
+def _size_the_images(items: list[Item], measured: int) -> None:
+    """We only guess what an image costs. Where the provider counted less in all, the images give way."""
+    pictured = [item for item in items if item.images and item.hidden_tokens]
+    guessed = sum(item.hidden_tokens for item in pictured)
+    if pictured and (excess := total(items) - measured) > 0:
+        for item in pictured:
+            less = min(-(-excess * item.hidden_tokens // guessed), item.hidden_tokens - _LEAST_IMAGE_TOKENS)
+            item.tokens, item.hidden_tokens = item.tokens - less, item.hidden_tokens - less
 
 
 def _after_last_output(items: list[Item]) -> int:

@@ -29,6 +29,9 @@ class Support:
     async def takes_breakpoints(self, turn: Turn) -> bool | None:
         return "breakpoints" not in turn.refused and await self.of(turn.provider, turn.model, "breakpoints")
 
+    async def takes_loose_turns(self, turn: Turn) -> bool | None:
+        return "loose_turns" not in turn.refused and await self.of(turn.provider, turn.model, "loose_turns")
+
     def learn(self, provider: Provider, model: str, feature: Feature, supported: bool) -> None:
         """Call a feature unsupported only once the same request has worked without it.
 

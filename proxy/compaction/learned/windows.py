@@ -1,4 +1,4 @@
-"""How much input each model takes: configured, listed, catalogued or assumed, then corrected."""
+"""How much each model takes in one request: configured, listed, catalogued or assumed, then corrected."""
 
 import asyncio
 import logging
@@ -8,8 +8,11 @@ from cachetools import LRUCache, TTLCache
 from proxy import catalog
 from proxy.compaction.ports import Turn
 from proxy.compaction.when.limits import Window
+from proxy.compaction.when.load import UNLIMITED, Load
 from proxy.responses.errors import Overflow, ProviderError
 from proxy.responses.reply import Reply
+from proxy.responses.wire import as_count
+from proxy.responses.wording import Excess
 
 log = logging.getLogger("proxy")
 
@@ -22,6 +25,7 @@ SHRINK = 0.7
 SMALLEST_GUESSED_WINDOW = 1500
 
 
+_LEAST = Load(10_000, 1, 16)  # Below this a refusal is about something else.
 _ASSUMED = Window(ASSUMED_WINDOW, "assumed")
 
 
@@ -31,13 +35,48 @@ class Windows:
         self._looked_up: TTLCache[tuple[str, str], Window] = TTLCache(10_000, _RELISTED_SECONDS)
         self._learned: TTLCache[tuple[str, str], int] = TTLCache(10_000, _REMEMBERED_SECONDS)
         self._accepted: TTLCache[tuple[str, str], int] = TTLCache(10_000, _REMEMBERED_SECONDS)
+        self._most: TTLCache[tuple[str, str], Load] = TTLCache(10_000, _REMEMBERED_SECONDS)
+        self._shares_output: LRUCache[tuple[str, str], bool] = LRUCache(10_000)
+        self._counts_apart: LRUCache[tuple[str, str], bool] = LRUCache(10_000)
         self._warned: LRUCache[str, bool] = LRUCache(1000)
 
-    async def of(self, turn: Turn, model: str) -> Window:
+    async def of(self, turn: Turn, model: str, *, is_side_call: bool = False) -> Window:
+        """Where output counts against the window, a request's own cap on it is left out."""
         key = (turn.scope.tenant, model)  # a tenant belongs to one upstream
         if not _configured(turn, model) and key not in self._looked_up:
             self._looked_up[key] = await self._look_up(turn, model)
-        return self._known(turn, model)
+        window = self._known(turn, model)
+        if is_side_call or key not in self._shares_output:
+            return window
+        room = window.tokens - _output_cap(turn)
+        return Window(room, window.source) if room >= SMALLEST_GUESSED_WINDOW else window
+
+    def most(self, turn: Turn, model: str) -> Load:
+        """Of bytes, images and items in one request."""
+        own, policy = turn.settings_of(model), turn.policy
+        most = Load(
+            own.max_input_bytes or policy.max_input_bytes or UNLIMITED,
+            own.max_input_images or policy.max_input_images or UNLIMITED,
+            own.max_input_items or policy.max_input_items,
+        )
+        key = (turn.scope.tenant, model)
+        return Load(*map(min, most, self._most[key])) if key in self._most else most
+
+    def exceeded(self, turn: Turn, model: str, excess: Excess, sent: Load) -> None:
+        """A stated figure counts only if the request was over it."""
+        key, amount = (turn.scope.tenant, model), getattr(sent, excess.of)
+        most = excess.most if 0 < excess.most < amount else amount * 9 // 10
+        known = self._most.get(key, Load())
+        if getattr(_LEAST, excess.of) <= most < getattr(known, excess.of):
+            self._most[key] = known._replace(**{str(excess.of): most})
+            log.warning("%r refused a request for its %s; taking %d as the most", model, excess.of, most)
+
+    def mend_usage(self, turn: Turn, model: str, reply: Reply) -> None:
+        """Once a provider is seen to leave cached tokens out of its input, it does so every time."""
+        if reply.has_usage_apart:
+            self._counts_apart[turn.scope.tenant, model] = True
+        elif reply.usage and (turn.scope.tenant, model) in self._counts_apart:
+            reply.read_usage(is_apart=True)
 
     def _known(self, turn: Turn, model: str) -> Window:
         key = (turn.scope.tenant, model)
@@ -58,15 +97,26 @@ class Windows:
             if self._learned.get(key, tokens) < tokens:
                 self._learned[key] = tokens
 
-    def refused(self, turn: Turn, model: str, overflow: Overflow, measured: int | None) -> None:
+    def refused(
+        self, turn: Turn, model: str, overflow: Overflow, measured: int | None, *, is_side_call: bool = False
+    ) -> None:
         """`measured` is None for a request that held something whose size we cannot see."""
-        size = overflow.tokens or measured or 0
+        key, known = (turn.scope.tenant, model), self._known(turn, model).tokens
+        size, cap = (
+            overflow.tokens or measured or 0,
+            overflow.output or (0 if is_side_call else _output_cap(turn)),
+        )
+        alone = min(size, measured or size)
+        # The input fits by itself, so the cap on output was counted too.
+        if overflow.output or (cap and alone < (overflow.window or known) < alone + cap):
+            self._shares_output[key], size = True, alone + cap
+        elif not overflow.window:
+            size += cap if size else 0  # It may have been, so only the sum is proven too large.
         # That a request larger than the known window was refused says nothing new.
-        guess = int(size * SHRINK) if size <= self._known(turn, model).tokens else 0
+        guess = int(size * SHRINK) if size <= known else 0
         if window := overflow.window or guess:
-            window = max(window, self.largest_accepted(turn, model), 256)
-            self._learned[turn.scope.tenant, model] = window
-            log.warning("%r overflowed; taking its window as %d tokens", model, window)
+            self._learned[key] = max(window, self.largest_accepted(turn, model), 256)
+            log.warning("%r overflowed; taking its window as %d tokens", model, self._learned[key])
 
     def hidden_overflow(self, turn: Turn, model: str, reply: Reply) -> ProviderError | None:
         """OpenRouter can turn an overflow into a success in which the model never ran.
@@ -85,18 +135,27 @@ class Windows:
     async def _look_up(self, turn: Turn, model: str) -> Window:
         if not (listing := self._listings.get(turn.scope.tenant)):
             listing = self._listings[turn.scope.tenant] = asyncio.create_task(turn.provider.listed_windows())
-        listed = await asyncio.shield(listing)
-        # A server with one model answers to any name.
-        if tokens := listed.get(model) or (next(iter(listed.values())) if len(listed) == 1 else 0):
-            return Window(tokens, "listed")
-        if catalogued := await asyncio.to_thread(catalog.max_input, model, turn.provider.url):
-            return Window(catalogued, "catalog")
-        if model not in self._warned:
+        window = await window_for(model, turn.provider.url, await asyncio.shield(listing))
+        if window is _ASSUMED and model not in self._warned:
             self._warned[model] = True
             log.warning(
                 "no window is known for %r; assuming %d (set --context-window)", model, ASSUMED_WINDOW
             )
-        return _ASSUMED
+        return window
+
+
+async def window_for(model: str, url: str, listed: dict[str, int], configured: int | None = None) -> Window:
+    if configured:
+        return Window(configured, "configured")
+    # A server with one model answers to any name.
+    if tokens := listed.get(model) or (next(iter(listed.values())) if len(listed) == 1 else 0):
+        return Window(tokens, "listed")
+    catalogued = await asyncio.to_thread(catalog.max_input, model, url)
+    return Window(catalogued, "catalog") if catalogued else _ASSUMED
+
+
+def _output_cap(turn: Turn) -> int:
+    return as_count(turn.history.body.get("max_output_tokens"))
 
 
 def _configured(turn: Turn, model: str) -> Window | None:

@@ -63,6 +63,8 @@ async def _by_best_strategy(compaction: Compaction, support: Support, model: str
             return draft
     draft = await _shrinking(compaction, SUMMARY if named.feature else named, policy.summary_model or model)
     _learn_lacking(compaction, support, model, lacking)
+    if compaction.was_refused_for_turns:
+        support.learn(provider, compaction.model, "loose_turns", False)
     return draft
 
 

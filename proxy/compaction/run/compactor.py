@@ -8,11 +8,13 @@ from proxy import faults
 from proxy.compaction.keep.layout import Draft
 from proxy.compaction.keep.notices import with_notice
 from proxy.compaction.learned.support import Support
+from proxy.compaction.learned.windows import SHRINK
 from proxy.compaction.ports import Books, Turn
 from proxy.compaction.records import Checkpoint
 from proxy.compaction.run.asking import ask_model
 from proxy.compaction.run.finalize import first_report
 from proxy.compaction.run.installing import Installer
+from proxy.compaction.run.loading import only_lightened, within_limits
 from proxy.compaction.run.rationing import PAUSED, Rations
 from proxy.compaction.run.sparing import sparing_recent_calls
 from proxy.compaction.run.staging import Stage
@@ -21,10 +23,11 @@ from proxy.compaction.strategies.mask import MASK
 from proxy.compaction.strategies.side_calls import Compaction, Failed
 from proxy.compaction.strategies.table import strategy_of
 from proxy.compaction.strategies.trim import trimmed
+from proxy.compaction.when.limits import Limits
 from proxy.compaction.when.plan import Plan
 from proxy.compaction.when.rent import Situation, after_summary
 from proxy.compaction.when.situation import situation_of
-from proxy.compaction.when.triggers import CIPHERTEXT_REFUSED, ECONOMY, Cause
+from proxy.compaction.when.triggers import CIPHERTEXT_REFUSED, ECONOMY, REQUEST_LIMIT, Cause
 
 
 class Compactor:
@@ -37,8 +40,21 @@ class Compactor:
         """Returns the stored checkpoint. Raises Refusal."""
         if not (compaction := await self._stage.set(turn, plan, cause)):
             return None
+        if cause.is_guess:
+            return await self._guess(compaction, plan)
         make = self._give_notice if cause.notice else self._trim if cause.trims else self._replace
         return await make(compaction, plan)
+
+    async def _guess(self, compaction: Compaction, plan: Plan) -> Checkpoint | None:
+        """Much smaller, and with no new tool of ours, so that a second refusal has no new cause."""
+        turn, scene = compaction.turn, compaction.scene
+        if not scene.declared:
+            scene.declaration, scene.declaring = b"", 0
+        compaction.limits = Limits.of(turn.policy, int(compaction.measured * SHRINK))
+        draft = await MASK.draft(compaction)
+        if draft.size >= scene.size or not await turn.provider.accepts_credential(turn.model):
+            return None
+        return await self.installer.on_trial(compaction, plan.position, draft)
 
     async def _give_notice(self, compaction: Compaction, plan: Plan) -> Checkpoint | None:
         turn, scene, policy = compaction.turn, compaction.scene, compaction.turn.policy
@@ -59,7 +75,10 @@ class Compactor:
             draft := await asyncio.to_thread(trimmed, compaction, now)
         ):
             return None
-        compaction.report.strategy = draft.strategy
+        return await self._for_free(compaction, plan, draft)
+
+    async def _for_free(self, compaction: Compaction, plan: Plan, draft: Draft) -> Checkpoint | None:
+        turn, compaction.report.strategy = compaction.turn, draft.strategy
         if not (
             await turn.provider.accepts_credential(turn.model) and await self.installer.is_allowed(compaction)
         ):
@@ -71,6 +90,8 @@ class Compactor:
     async def _replace(self, compaction: Compaction, plan: Plan) -> Checkpoint | None:
         turn, cause = compaction.turn, compaction.cause
         is_optional = cause.ahead or cause.afresh  # What is in force is better than a last resort.
+        if cause.reason == REQUEST_LIMIT and (light := await asyncio.to_thread(only_lightened, compaction)):
+            return await self._for_free(compaction, plan, light)
         if not await asyncio.to_thread(is_worthwhile, compaction):
             self._books.skipped(turn, "too_little_gain")
             return None
@@ -94,6 +115,7 @@ class Compactor:
             if not (draft := await self._free_draft(compaction)):
                 return None
             self.installer.begin(compaction)
+        draft = await asyncio.to_thread(within_limits, compaction, draft)
         if turn.may_trim:
             draft.tally = after_summary(_situation(compaction, plan), compaction.scene.covered)
         return await self.installer.persist(compaction, plan.position, draft)
@@ -145,6 +167,7 @@ class Compactor:
             return None
         strategy = strategy_of(turn.policy)
         draft = await (MASK if strategy.calls_model else strategy).draft(compaction)
+        draft = await asyncio.to_thread(within_limits, compaction, draft)
         if is_pointless(compaction, draft):
             self._books.skipped(turn, "too_little_gain")
             return None

@@ -56,6 +56,11 @@ class Installer:
         self.end(compaction, "prepared" if winner.id == checkpoint.id else "superseded")
         return winner
 
+    async def on_trial(self, compaction: Compaction, position: Position, draft: Draft) -> Checkpoint:
+        """For one request, and in no account."""
+        checkpoint = await asyncio.to_thread(checkpoint_from, compaction, draft, position)
+        return msgspec.structs.replace(checkpoint, ticket=UNSTORED)
+
     async def persist_notice(self, compaction: Compaction, position: Position, draft: Draft) -> Checkpoint:
         checkpoint = checkpoint_from(compaction, draft, position)
         await self._follower.remember(compaction.turn, checkpoint.covered)

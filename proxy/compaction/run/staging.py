@@ -64,6 +64,7 @@ class Stage:
             self._windows,
             self._books,
             self._slots,
+            is_strict=await self._support.takes_loose_turns(turn) is False,
         )
 
     async def whole_scene(self, turn: Turn, plan: Plan) -> Scene:

@@ -7,7 +7,7 @@ from proxy.compaction.keep.oversized import oversized_input
 from proxy.compaction.strategies import summary
 from proxy.compaction.strategies.side_calls import Compaction
 from proxy.compaction.strategies.table import strategy_of
-from proxy.compaction.when.triggers import ECONOMY, MODEL_REQUESTED, USER_REQUESTED
+from proxy.compaction.when.triggers import ECONOMY, MODEL_REQUESTED, REQUEST_LIMIT, USER_REQUESTED
 
 
 def is_pointless(compaction: Compaction, draft: Draft) -> bool:
@@ -23,7 +23,7 @@ def is_pointless(compaction: Compaction, draft: Draft) -> bool:
 
 def _changes_nothing(compaction: Compaction, draft: Draft) -> bool:
     """A checkpoint that is refused, or of another hash, must be succeeded even by the same items."""
-    is_optional = compaction.cause.reason in (USER_REQUESTED, MODEL_REQUESTED)
+    is_optional = compaction.cause.reason in (USER_REQUESTED, MODEL_REQUESTED, REQUEST_LIMIT)
     return is_optional and draft.items + draft.fresh == compaction.scene.past + compaction.scene.fresh
 
 

@@ -9,6 +9,7 @@ from proxy.compaction.keep.retention import Wishes, bounded_messages
 from proxy.compaction.strategies.interface import Strategy
 from proxy.compaction.strategies.native import compacted_input, compactions_in, draft_around
 from proxy.compaction.strategies.side_calls import Compaction, Fields
+from proxy.compaction.when.caches import places_instructions_last
 from proxy.history import cuts
 from proxy.history.item import Item
 from proxy.responses import wire
@@ -27,6 +28,8 @@ async def _draft(compaction: Compaction) -> Draft:
     fields: Fields = dict.fromkeys(body.fields.keys() - _COMPACT_FIELDS)
     if len(body.text("prompt_cache_key")) > _MAX_CACHE_KEY_CHARACTERS:
         fields["prompt_cache_key"] = None
+    if places_instructions_last(compaction.model):
+        fields["instructions"] = None
     items = [
         item
         for item in await asyncio.to_thread(compacted_input, compaction)

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from proxy.compaction.keep import declaring
+from proxy.compaction.keep.lightening import lightened, load_in
 from proxy.compaction.keep.scene import Scene
+from proxy.compaction.keep.turn_order import in_turns
 from proxy.compaction.learned.windows import SHRINK, Windows
 from proxy.compaction.ports import Books, Turn
 from proxy.compaction.records import Report
 from proxy.compaction.when.limits import Budgets, Limits
+from proxy.compaction.when.load import UNLIMITED, Load
 from proxy.compaction.when.offer import Offer
 from proxy.compaction.when.triggers import Cause
 from proxy.history.item import Item, run_of, total
@@ -28,7 +31,11 @@ _NOT_INHERITED = (
     *("background", "truncation", "context_management", "max_output_tokens", "max_tool_calls", "tool_choice"),
     *("previous_response_id", "conversation", "stream_options", "type", "generate", "stream_id"),
 )
+_CACHE_OPTIONS_NOT_INHERITED = ("prewarm", "ttl")  # One gives no output, and the other makes writes dear.
+_LITE_FIELD = "ws_request_header_x_openai_internal_codex_responses_lite"
 _LONGEST_PAUSE_SECONDS = 20
+_LONGEST_ASKED_WAIT_SECONDS = 60
+_OUR_BYTES, _OUR_ITEMS = 4000, 4  # the tool's declaration, a prompt, a summary so far
 
 
 class Failed(Exception):
@@ -65,6 +72,8 @@ class Compaction:
     capacity: int = 0  # its window, in our tokens
     was_denied: bool = False  # the provider refused the credential
     was_given_more_room: bool = False
+    is_strict: bool = False  # about the order of turns
+    was_refused_for_turns: bool = False
     is_unstable: bool = False  # no later request is likely to match its checkpoint
 
     @property
@@ -85,9 +94,26 @@ class Compaction:
     def is_urgent(self) -> bool:
         return self.must_shrink or self.measured > self.limits.hard_cap
 
+    @property
+    def room_for_items(self) -> Load:
+        """What the provider takes, less the request's other fields, its leading context and our own words."""
+        most, body = self.windows.most(self.turn, self.turn.model), self.turn.history.body
+        fixed = load_in(self.scene.leading)
+        size = len(body.data) - len(body.run()) + fixed.bytes + _OUR_BYTES
+        return Load(most.bytes - size, most.images - fixed.images, most.items - fixed.items - _OUR_ITEMS)
+
+    @property
+    def lite(self) -> str:
+        """Codex's mark for a form of request that only some models take. A WebSocket has it in the body."""
+        if self.model != self.turn.model:
+            return ""
+        in_body = wire.as_object(self.turn.history.body.get("client_metadata")).get(_LITE_FIELD)
+        return self.turn.provider.lite_header or ("true" if in_body in ("true", True) else "")
+
     async def use(self, model: str) -> None:
         self.model = model
-        self.capacity = int((await self.windows.of(self.turn, model)).tokens / max(1.0, self.scene.scale))
+        window = await self.windows.of(self.turn, model, is_side_call=True)
+        self.capacity = int(window.tokens / max(1.0, self.scene.scale))
 
     def streaming_fields(self) -> Fields:
         fields: Fields = dict.fromkeys(_NOT_INHERITED)
@@ -100,22 +126,40 @@ class Compaction:
         self, route: str, fields: Fields, items: list[Item], read: Callable[[Reply], T], retries: int
     ) -> T:
         """Call until `read` accepts a completed reply, pausing after each passing fault."""
-        changes = fields | self._input(fields, items)
-        if self.model != self.turn.model:
-            changes["model"] = wire.dumps(self.model)
-        body = self.turn.history.body.edited(changes)
-        attempt = 0
+        attempt, (body, items) = 0, await asyncio.to_thread(self._body, fields, items, self.room_for_items)
         while True:
             reply = await self._call(route, body, items)
+            if reply.error and reply.error.is_about_turns and not self.is_strict:
+                self.is_strict = self.was_refused_for_turns = True
+                return await self.ask(route, fields, items, read, retries)
+            if reply.error and reply.error.excess:
+                room, sent = self.room_for_items, load_in(items)._replace(bytes=len(body))
+                self.windows.exceeded(self.turn, self.turn.model, reply.error.excess, sent)
+                if self.room_for_items != room:
+                    raise Overflowed("the side call was too large", reply.error)
             try:
                 await self._require_completed(reply, items)
                 return await asyncio.to_thread(read, reply)
             except Failed as failure:
-                if not failure.passing or attempt >= retries:
+                if not failure.passing or attempt >= retries or reply.wait > _LONGEST_ASKED_WAIT_SECONDS:
                     raise
             pause = self.turn.policy.retry_seconds * 2**attempt * random.uniform(0.8, 1.2)
-            await asyncio.sleep(min(_LONGEST_PAUSE_SECONDS, max(pause, reply.retry_after)))
+            await asyncio.sleep(max(min(_LONGEST_PAUSE_SECONDS, pause), reply.wait))
             attempt += 1
+
+    def _body(self, fields: Fields, items: list[Item], room: Load) -> tuple[bytes, list[Item]]:
+        body, leading = self.turn.history.body, len(self.scene.leading)
+        if load_in(items[leading:-1]).exceeds(room._replace(items=UNLIMITED)):
+            items = items[:leading] + lightened(items[leading:], room, can_recall=False)
+        items = in_turns(items) if self.is_strict else items
+        changes = fields | self._input(fields, items)
+        options = wire.as_object(body.get("prompt_cache_options"))
+        if (kept := {k: v for k, v in options.items() if k not in _CACHE_OPTIONS_NOT_INHERITED}) != options:
+            changes["prompt_cache_options"] = wire.dumps(kept) if kept else None
+        if self.model != self.turn.model:
+            changes["model"] = wire.dumps(self.model)
+            changes |= {"client_metadata": None} if _LITE_FIELD.encode() in body.data else {}
+        return body.edited(changes), items
 
     def _input(self, fields: Fields, items: list[Item]) -> Fields:
         """With the recall tool where the conversation has it, or the call would miss the prompt cache."""
@@ -137,7 +181,9 @@ class Compaction:
         report = self.report
         metadata = {name: getattr(report, name) for name in ("id", "trigger", "reason", "phase", "strategy")}
         async with self.slots:
-            reply = await self.turn.provider.call(route, body, metadata, self.turn.policy.side_call_seconds)
+            seconds, lite = self.turn.policy.side_call_seconds, self.lite if route == "/responses" else ""
+            reply = await self.turn.provider.call(route, body, metadata, seconds, lite)
+        self.windows.mend_usage(self.turn, self.model, reply)
         reply.error = reply.error or self.windows.hidden_overflow(self.turn, self.model, reply)
         if reply.usage and reply.was_accepted:
             self.windows.accepted(self.turn, self.model, reply.usage.input)
@@ -168,7 +214,8 @@ class Compaction:
         turn, scene, sent = self.turn, self.scene, self._tokens(items)
         if is_stated:
             measurable = not any(item.unmeasured for item in items)
-            self.windows.refused(turn, self.model, overflow, int(sent * scene.scale) if measurable else None)
+            measured = int(sent * scene.scale) if measurable else None
+            self.windows.refused(turn, self.model, overflow, measured, is_side_call=True)
         if overflow.tokens:
             scene.scale_to(overflow.tokens, sent)
         await self.use(self.model)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from proxy.compaction import prompts
 from proxy.compaction.keep import quoting, soundness
 from proxy.compaction.strategies.side_calls import Compaction, Failed, Fields, Unsupported
+from proxy.compaction.when.caches import places_instructions_last
 from proxy.history.item import Item
 from proxy.history.tokens import count_text
 from proxy.responses import wire
@@ -49,7 +50,9 @@ async def _ask(compaction: Compaction, request: Request, items: list[Item]) -> s
     fields: Fields = compaction.streaming_fields()
     if compaction.model == policy.summary_model != compaction.turn.model:
         fields |= {"reasoning": None, "text": None, "include": None}  # Another model may not take them.
-    window = (await compaction.windows.of(compaction.turn, compaction.model)).tokens
+    if places_instructions_last(compaction.model):  # They would come after our prompt, and outweigh it.
+        fields["instructions"] = None
+    window = (await compaction.windows.of(compaction.turn, compaction.model, is_side_call=True)).tokens
 
     def read(reply: Reply) -> str:
         text = _whole_text(reply, request.allowed, window)
@@ -72,7 +75,7 @@ async def _ask(compaction: Compaction, request: Request, items: list[Item]) -> s
         return await compaction.ask("/responses", fields, items, read, policy.retries)
     except NotASummary:
         # The sight of tools keeps some models at the task. This comes last, as it misses the prompt cache.
-        fields |= {"tools": None, "parallel_tool_calls": None}
+        fields |= {"tools": None} if compaction.lite else {"tools": None, "parallel_tool_calls": None}
         return await compaction.ask("/responses", fields, _without_tools(items), read, 0)
 
 

@@ -8,6 +8,7 @@ from itertools import accumulate
 from proxy.compaction import prompts
 from proxy.compaction.keep import breakpoints, ledger, notices, oversized, shrink
 from proxy.compaction.keep.layout import Draft, compose
+from proxy.compaction.keep.lightening import load_in
 from proxy.compaction.keep.masking import mask, masked_past
 from proxy.compaction.keep.retention import Wishes
 from proxy.compaction.strategies.clipping import announced
@@ -128,18 +129,23 @@ def _chunks(compaction: Compaction, request: Request) -> list[list[Item]]:
     if compaction.model != compaction.turn.model:  # It may refuse them, and has no cache to keep.
         scene = replace(scene, past=breakpoints.removed(scene.past))
     answered = scene.answered
+    most = compaction.room_for_items
+    most_items = most.items // (1 + compaction.is_strict)  # Strict turns may double them.
+    # Each call sets attachments aside as it needs to, so only the bytes of text take more calls.
+    texts = [item for item in scene.past if not item.hidden_tokens]
+    text_room = max(500, most.bytes * 4 // 5 * (total(texts) + 1) // (load_in(texts).bytes + 1))
     room = _room(compaction, request)
     # Results that the model has yet to see stay after the summary, so it can do without them.
     for end in (len(scene.past), scene.unseen_step):
         past = [item for i, item in enumerate(scene.past[:end]) if i < answered or item.kind is not Kind.USER]
-        if total(past) <= room:
+        if total(past) <= room and total(texts) <= text_room and len(past) <= most_items:
             return [past]
 
-    room = _room_in_a_fold(compaction, request)
+    room = min(_room_in_a_fold(compaction, request), text_room)
     if total(past) > room * _MAX_PASSES:
         past = masked_past(scene, room, len(past))[: scene.unseen_step]
     past = [part for item in past for part in _in_parts(item, room)]
-    spans = _spans(past, room)
+    spans = _spans(past, room, most_items)
     if len(spans) > _MAX_PASSES:
         spans = spans[:1] + spans[1 - _MAX_PASSES :]
     select = cuts.Selector(past).select
@@ -152,12 +158,13 @@ def _in_parts(item: Item, room: int) -> list[Item]:
     return oversized.as_messages(oversized.pieces(text_of(item.value()), room))
 
 
-def _spans(items: list[Item], room: int) -> list[range]:
+def _spans(items: list[Item], room: int, most_items: int) -> list[range]:
     ends = [step.stop for step in cuts.steps(items)]
     sizes = [0, *accumulate(item.tokens for item in items)]
     spans, start = [], 0
     while start < len(items):
         fitting = bisect_right(ends, sizes[start] + room, key=sizes.__getitem__) - 1
+        fitting = min(fitting, bisect_right(ends, start + most_items) - 1)
         end = ends[max(fitting, bisect_right(ends, start))]
         spans.append(range(start, end))
         start = end

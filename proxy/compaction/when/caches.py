@@ -49,8 +49,7 @@ def cache_of(
 ) -> Cache:
     """`request` may ask for a longer lifetime. `upstream` is the provider's URL."""
     configured, prices = models.get(model) or Model(), prices_of(model, models, upstream)
-    found = _GPT_VERSION.search(model.lower())
-    version = (int(found[1]), int(found[2] or 0)) if found else (0, 0)
+    version = _gpt_version(model)
     if configured.cache:
         kind: str = configured.cache
     elif not prices and catalog.is_local(model, upstream):
@@ -86,3 +85,12 @@ def cache_of(
         takes_breakpoints=is_explicit,
         withholds_reasoning=version >= (6, 2),
     )
+
+
+def places_instructions_last(model: str) -> bool:
+    """After the input, and so outside the cache."""
+    return _gpt_version(model) >= (6, 2)
+
+
+def _gpt_version(model: str) -> tuple[int, int]:
+    return (int(found[1]), int(found[2] or 0)) if (found := _GPT_VERSION.search(model.lower())) else (0, 0)

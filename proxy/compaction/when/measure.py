@@ -42,6 +42,7 @@ class Position:
     offer: Offer | None = None  # if the checkpoint declares the recall tool
     hidden: tuple[Hidden, ...] = ()  # after `covered`, in order
     tries_breakpoints: bool = False  # the checkpoint has ours, and the provider is not known to take them
+    takes_loose_turns: bool | None = True  # None: the checkpoint may yet be refused for its order of turns
 
     @classmethod
     def of(

@@ -16,6 +16,7 @@ class Plan:
     at_most: int  # tokens: a bound from its bytes, or the estimate once it has been counted
     estimate: Estimate | None = None
     previous_window: int = 0  # at the limit, that of the model which the branch last ran under
+    is_overloaded: bool = False  # with bytes, images or items
     cut: Cut | None = None  # one that would pay
     was_trim_declined: bool = False  # by the exact check, or by a hook
     shadow: ShadowTrims | None = None

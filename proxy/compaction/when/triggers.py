@@ -18,6 +18,7 @@ class Cause:
     ahead: bool = False  # prepare the checkpoint; do not use it yet
     plain: bool = False  # the result must be readable without the provider's help
     afresh: bool = False  # from the client's items alone, and not from the checkpoint in force
+    is_guess: bool = False  # a vague refusal is being tested, so nothing is paid for or stored
     trims: bool = False  # set old results aside, and do no more
     why: str = ""  # in words
     refused_tokens: int = 0  # the size that the provider gave the request in refusing it
@@ -32,8 +33,8 @@ class Cause:
 
     @property
     def is_refusal(self) -> bool:
-        """The provider has refused the request as it stands."""
-        return self.reason in (OVERFLOW, CIPHERTEXT_REFUSED)
+        """The provider has refused the request as it stands, or would."""
+        return self.reason in (OVERFLOW, CIPHERTEXT_REFUSED, REQUEST_LIMIT)
 
 
 Due = Callable[[Turn, Plan], Cause | None]  # when a strategy wants to act
@@ -44,6 +45,7 @@ MODEL_REQUESTED = "model_requested"
 MODEL_DOWNSHIFT = "model_downshift"
 COMP_HASH_CHANGED = "comp_hash_changed"
 OVERFLOW = "overflow"
+REQUEST_LIMIT = "request_limit"
 ECONOMY = "economy"
 CIPHERTEXT_REFUSED = "ciphertext_refused"
 
@@ -70,7 +72,9 @@ def find_cause(turn: Turn, plan: Plan, is_due: Due) -> Cause | None:
         return Cause(MODEL_REQUESTED)
     if plan.at_most >= plan.limits.limit and other_model and plan.previous_window > plan.limits.window:
         return Cause(MODEL_DOWNSHIFT, other_model)
-    return is_due(turn, plan)
+    cause = is_due(turn, plan)
+    can_wait = not cause or cause.notice or plan.at_most < plan.limits.hard_cap
+    return Cause(REQUEST_LIMIT) if plan.is_overloaded and can_wait else cause
 
 
 def at_the_limit(turn: Turn, plan: Plan) -> Cause | None:

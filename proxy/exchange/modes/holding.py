@@ -22,7 +22,11 @@ class Holding:
         known_to_fit = max(SMALLEST_WINDOW, self.windows.largest_accepted(turn, turn.model))
         may_overflow = request.may_compact and (plan.at_most > known_to_fit or not request.resolved.is_whole)
         offer = plan.position.offer
-        is_unproven = (offer and not offer.is_proven) or plan.position.tries_breakpoints
+        is_unproven = (
+            (offer and not offer.is_proven)
+            or plan.position.tries_breakpoints
+            or plan.position.takes_loose_turns is None
+        )
         may_be_refused = (
             may_overflow or asked or is_unproven or (plan.checkpoint and plan.checkpoint.has_ciphertext)
         )

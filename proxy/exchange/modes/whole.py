@@ -54,6 +54,7 @@ class WholeHistory:
         plan = await self.matcher.match(request.turn)
         if plan.position.checkpoint_id == refused:
             plan = await self.planned(request, cause)
+            request.turn.is_guessing = cause.is_guess and request.turn.unstored is not None
         return replace(plan, compacted=True) if plan.position.checkpoint_id != refused else None
 
     def attempt(self, request: Request, plan: Plan) -> Attempt:

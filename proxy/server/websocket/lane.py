@@ -103,7 +103,7 @@ class Lane:
 
     def is_ended_by(self, reply: Reply) -> bool:
         """Once the client has sent other frames, an error may be about one of those."""
-        if reply.state or not reply.error or reply.error.overflow:
+        if reply.state or not reply.error or reply.error.is_too_large:
             return reply.is_final
         return self._connection.other_frames == self._other_frames or bool(self._waiting)
 

@@ -1,0 +1,68 @@
+"""`compaction-proxy doctor`: the examination, and how it is shown."""
+
+import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from proxy.cli.options import configuration
+from proxy.cli.runtime import running
+from proxy.compaction.policy import Policy
+from proxy.config import DEFAULT_UPSTREAM, Config, ConfigError
+from proxy.doctor.examination import Examination
+from proxy.doctor.findings import Diagnosis, Finding
+from proxy.doctor.probing import MOST_TOKENS
+from proxy.doctor.rehearsal import SETTINGS
+from proxy.logs import printable
+
+_OWN = {"host": "127.0.0.1", "port": 0, "admin_host": "127.0.0.1", "admin_port": 0, "drain_seconds": 0}
+_LONGEST_DETAIL = 400
+
+
+async def doctor(path: str | None, flags: dict[str, Any], model: str, as_json: bool) -> int:
+    """Returns the exit code. Raises ConfigError."""
+    key = os.environ.get("OPENAI_API_KEY", "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise ConfigError("OPENAI_API_KEY holds a character that no key has, such as a line break.")
+    # The proxy under examination is on loopback, and no outbound proxy may stand before it.
+    os.environ["no_proxy"] = f"{os.environ.get('no_proxy') or os.environ.get('NO_PROXY', '')},127.0.0.1"
+
+    def tell(finding: Finding) -> None:
+        """A provider may quote the key, so it goes before the text is shortened."""
+        detail = finding.detail.replace(key, "[the key]") if key else finding.detail
+        finding = examination.diagnosis.findings[finding.check] = replace(
+            finding, detail=printable(detail[:_LONGEST_DETAIL])
+        )
+        click.echo(finding, err=as_json)
+
+    with tempfile.TemporaryDirectory() as folder:
+        config = _isolated(configuration(path, flags | _OWN | {"store": str(Path(folder, "store.db"))}))
+        address = config.upstreams[DEFAULT_UPSTREAM].url.partition("?")[0]
+        keyless = "" if key else " OPENAI_API_KEY is not set, so no key is sent."
+        plan = f"Checking {model} at {address}. This will spend fewer than {MOST_TOKENS:,} tokens.{keyless}"
+        click.echo(f"{printable(plan)}\n", err=as_json)
+        async with running(config) as proxy:
+            examination = Examination.of(proxy.app, proxy.url, model, key, tell)
+            diagnosis = await examination.run()
+    click.echo(
+        msgspec.json.format(msgspec.json.encode(diagnosis.as_json())) if as_json else _summed_up(diagnosis)
+    )
+    return not diagnosis.would_work
+
+
+def _isolated(config: Config) -> Config:
+    """The user's windows, prices and prompts, but no hook, rule or other upstream."""
+    wanted = ("context_window", "compact_prompt", "summary_role", "summary_model")
+    policy = Policy(**{name: getattr(config.policy, name) for name in wanted} | SETTINGS)
+    settings = msgspec.structs.replace(config.settings, tenant_header="", grace_seconds=1)
+    upstreams = {DEFAULT_UPSTREAM: config.upstreams[DEFAULT_UPSTREAM]}
+    return replace(config, settings=settings, policy=policy, rules=(), upstreams=upstreams)
+
+
+def _summed_up(diagnosis: Diagnosis) -> str:
+    toml = f"Worth setting:\n\n{diagnosis.toml()}\n\n" if diagnosis.toml() else ""
+    return f"\n{diagnosis.verdict()}\n\n{toml}{diagnosis.cost()}"

@@ -1,0 +1,142 @@
+"""Runs the checks in turn, within the budget."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from multidict import CIMultiDict
+from yarl import URL
+
+from proxy.accounting.prices import cost, prices_of
+from proxy.app import App
+from proxy.compaction.learned.support import Support
+from proxy.compaction.learned.windows import window_for
+from proxy.compaction.ports import Feature
+from proxy.compaction.records import Scope
+from proxy.config import Upstream
+from proxy.doctor import features
+from proxy.doctor.findings import TITLES, Diagnosis, Finding
+from proxy.doctor.probing import MOST_TOKENS, Prober
+from proxy.doctor.rehearsal import Rehearsal
+from proxy.exchange.caller import identify
+from proxy.exchange.destination import find_destination
+from proxy.responses.reply import Usage
+from proxy.server.upstream import CallersUpstream, Upstreams
+
+# The most that a check can spend, at the cap on output. One that might break the budget is not begun.
+_SMALL, _CACHE = 2500, 11_500
+_LEARNED: tuple[Feature, ...] = ("additional_tools", "function_tools", "loose_turns")
+_SOURCES = {
+    "configured": "from your settings",
+    "listed": "from the provider's list of models",
+    "catalog": "from the bundled catalog",
+}
+
+
+@dataclass(slots=True, frozen=True)
+class Examination:
+    app: App
+    proxy_url: str
+    upstream: CallersUpstream
+    prober: Prober
+    diagnosis: Diagnosis
+    tell: Callable[[Finding], None]
+
+    @classmethod
+    def of(
+        cls, app: App, proxy_url: str, model: str, key: str, tell: Callable[[Finding], None]
+    ) -> "Examination":
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        destination = find_destination(app.lifecycle.config, URL("/v1/responses"))
+        caller = identify(destination, CIMultiDict(headers), app.store.vault.keyring.identity, "")
+        upstream, prober = Upstreams(app.outbound).of(caller), Prober(app.outbound, caller, headers, model)
+        return cls(app, proxy_url, upstream, prober, Diagnosis(model), tell)
+
+    async def run(self) -> Diagnosis:
+        prober, diagnosis = self.prober, self.diagnosis
+        first = await features.first_call(prober)
+        self._found("connection", features.connection(first))
+        if diagnosis.status_of("connection") == "passed":
+            await self._look_up()
+            whole = "failed", "it answered a request for a stream with one document"
+            self._found("streaming", ("passed", "events arrive") if prober.was_streamed else whole)
+            absent = "failed", "none is reported, so the proxy counts tokens by itself"
+            self._found("usage", ("passed", "it is reported") if first.usage else absent)
+            await self._rehearse()  # First, since the verdict depends on it.
+            await self._check("cache", _CACHE, partial(features.cache, prober, diagnosis.window))
+            for check in (features.chains, features.websocket, features.trigger, features.compact):
+                await self._check(check.__name__, _SMALL, partial(check, prober))
+        for name in TITLES:
+            if name not in diagnosis.findings:
+                self._found(name, ("unknown", "not checked"))
+        for name in ("trigger", "compact"):
+            if diagnosis.status_of(name) != "unknown":
+                diagnosis.supports[name] = diagnosis.status_of(name) == "passed"
+        self._add_up()
+        return diagnosis
+
+    def _found(self, check: str, result: features.Result) -> None:
+        self.diagnosis.findings[check] = finding = Finding(check, *result)
+        self.tell(finding)
+
+    async def _check(self, name: str, most: int, check: Callable[[], Awaitable[features.Result]]) -> None:
+        self._add_up()
+        is_affordable = self.diagnosis.tokens + most < MOST_TOKENS
+        self._found(name, await check() if is_affordable else ("unknown", "it might have broken the budget"))
+
+    async def _look_up(self) -> None:
+        config, diagnosis = self.app.lifecycle.config, self.diagnosis
+        own = config.models.get(diagnosis.model)
+        configured = (own and own.context_window) or config.policy.context_window
+        listed = await self.upstream.listed_windows()
+        window = await window_for(diagnosis.model, self.upstream.url, listed, configured)
+        diagnosis.window, diagnosis.window_source = window.tokens, window.source
+        if source := _SOURCES.get(window.source):
+            self._found("window", ("passed", f"{window.tokens:,} tokens, {source}"))
+        else:
+            self._found("window", ("unknown", f"none is stated, so {window.tokens:,} tokens are assumed"))
+        if prices := prices_of(diagnosis.model, config.models, self.upstream.url):
+            source = _SOURCES["configured" if own and own.prices else "catalog"]
+            figures = f"${prices.input:g} in and ${prices.output:g} out for a million tokens"
+            self._found("prices", ("passed", f"{figures}, {source}"))
+        else:
+            self._found("prices", ("unknown", "none are known, so the accounts will show tokens alone"))
+
+    async def _rehearse(self) -> None:
+        app, diagnosis, caller = self.app, self.diagnosis, self.prober.caller
+        rehearsal = Rehearsal.within(diagnosis.window)
+        # What the proxy sends upstream is in its own books.
+        client = replace(
+            self.prober,
+            caller=replace(
+                caller, destination=replace(caller.destination, upstream=Upstream(self.proxy_url))
+            ),
+            headers=self.prober.headers | {"x-compaction": "now", "x-compaction-conversation": "doctor"},
+            spent=[],
+        )
+        reply = await client.post(client.request(rehearsal.history()))
+        await app.path.tasks.finish(1)
+        await app.store.accounts.flush()
+        events = await app.store.accounts.events(account := caller.account("doctor"))
+        summary = ""
+        for event in filter(lambda event: event.fingerprint, events):
+            found = await app.store.checkpoints.find(
+                Scope(caller.tenant, event.family, account), event.fingerprint
+            )
+            summary += "".join(checkpoint.summary for checkpoint in found.active)
+        for feature in _LEARNED:
+            if (
+                known := await Support(app.store.checkpoints).of(self.upstream, diagnosis.model, feature)
+            ) is not None:
+                diagnosis.supports[feature] = known
+        reports, recalls = [event.report for event in events], int(app.books.totals["recalls"])
+        for finding in rehearsal.findings(reply, reports, summary, recalls, bool(diagnosis.trims)):
+            self._found(finding.check, (finding.status, finding.detail))
+
+    def _add_up(self) -> None:
+        totals, diagnosis = self.app.books.totals, self.diagnosis
+        direct, purposes = sum(self.prober.spent, Usage()), ("", "compaction_", "recall_")
+        through = sum(totals[purpose + kind] for purpose in purposes for kind in ("input", "output"))
+        diagnosis.tokens = direct.input + direct.output + int(through)
+        if prices := prices_of(diagnosis.model, self.app.lifecycle.config.models, self.upstream.url):
+            diagnosis.dollars = round(cost(prices, direct) + sum(totals[f"{p}cost"] for p in purposes), 6)

@@ -1,0 +1,120 @@
+"""What the doctor found, and what follows from it. No I/O."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from proxy.responses.wire import Json
+
+Status = Literal["passed", "failed", "unknown"]
+
+TITLES = {
+    "connection": "Address, key and model",
+    "window": "Window",
+    "prices": "Prices",
+    "streaming": "Streaming",
+    "usage": "Usage",
+    "cache": "Prompt cache",
+    "chains": "Chains",
+    "websocket": "WebSocket",
+    "trigger": "Compaction by trigger",
+    "compact": "Compaction by /compact",
+    "summary": "Summary",
+    "replacement": "Replacement",
+    "recall": "Recall",
+}
+_MARKS = {"passed": "yes", "failed": "NO", "unknown": "unknown"}
+
+
+@dataclass(slots=True, frozen=True)
+class Finding:
+    check: str
+    status: Status
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{_MARKS[self.status]:8}{TITLES[self.check]}: {self.detail}"
+
+
+@dataclass(slots=True)
+class Diagnosis:
+    model: str
+    findings: dict[str, Finding] = field(default_factory=dict)
+    supports: dict[str, bool] = field(default_factory=dict)  # as the setting has it
+    window: int = 0
+    window_source: str = ""
+    tokens: int = 0
+    dollars: float | None = None
+
+    def status_of(self, check: str) -> Status:
+        return self.findings[check].status if check in self.findings else "unknown"
+
+    @property
+    def would_work(self) -> bool:
+        return self.status_of("connection") == self.status_of("replacement") == "passed"
+
+    @property
+    def strategy(self) -> str:
+        """What `auto` comes to at the limit."""
+        best = {"trigger": "remote-v2", "compact": "remote-legacy", "summary": "summary"}
+        found = (name for check, name in best.items() if self.status_of(check) == "passed")
+        return next(found, "mask" if self.status_of("summary") == "failed" else "unknown")
+
+    @property
+    def trims(self) -> bool | None:
+        forms = [self.supports.get(form) for form in ("additional_tools", "function_tools")]
+        return True if any(forms) else False if forms == [False, False] else None
+
+    def verdict(self) -> str:
+        if not self.would_work:
+            is_known = "failed" in (self.status_of("connection"), self.status_of("replacement"))
+            return (
+                "The proxy would not work." if is_known else "It is not known whether the proxy would work."
+            )
+        at_the_limit = {
+            "remote-v2": "uses the provider's own compaction",
+            "remote-legacy": "uses the provider's /responses/compact",
+            "summary": "has the model write a summary",
+            "mask": "masks old results, unless `summary_model` names a model that can summarize",
+            "unknown": "tries for a summary, and masks old results if there is none",
+        }
+        early = "sets old results aside when that pays" if self.trims else "sets nothing aside early"
+        caveat = " This model did not recall, so turn trimming off." if self._should_not_trim else ""
+        return f"The proxy will work. `auto` {early}, and at the limit {at_the_limit[self.strategy]}.{caveat}"
+
+    @property
+    def _should_not_trim(self) -> bool:
+        return bool(self.trims) and self.status_of("recall") == "failed"
+
+    def toml(self) -> str:
+        if self.status_of("connection") != "passed":
+            return ""
+        lines = ["trim = false"] * self._should_not_trim
+        if lacking := [name for name, is_there in self.supports.items() if not is_there]:
+            lines.append(f"supports = {{ {', '.join(f'{name} = false' for name in lacking)} }}")
+        if self.window_source == "assumed":
+            lines += [
+                f"[models.{msgspec.json.encode(self.model).decode()}]",
+                "# context_window = the most input it takes",
+            ]
+        return "\n".join(lines)
+
+    def cost(self) -> str:
+        price = "" if self.dollars is None else f", about ${self.dollars:.4f} at list prices"
+        return f"The check used {self.tokens:,} tokens{price}."
+
+    def as_json(self) -> Json:
+        checks = {
+            name: {"status": each.status, "detail": each.detail} for name, each in self.findings.items()
+        }
+        return {
+            "model": self.model,
+            "works": self.would_work,
+            "verdict": self.verdict(),
+            "checks": checks,
+            "context_window": {"tokens": self.window, "source": self.window_source} if self.window else None,
+            "auto": {"strategy": self.strategy, "trims": self.trims},
+            "toml": self.toml(),
+            "cost": {"tokens": self.tokens, "dollars": self.dollars},
+        }

@@ -1,0 +1,103 @@
+"""The installed `doctor`, against each provider's profile."""
+
+import asyncio
+import json
+import re
+import tomllib
+from asyncio.subprocess import PIPE
+
+import pytest
+
+from tests.integration.programs import run, running
+from tests.recall.model import TOOL, declared_tools, recall, recalled
+from tests.standin import Fault, Provider
+from tests.standin.items import assistant_message, text_of
+from tests.standin.profiles import PROFILES, profile
+from tests.standin.refusals import error_body
+from tests.support.process import COMMAND, free_port
+
+KEY = "sk-doctor-secret"
+
+
+async def doctor(url, *options, model="gpt-5.5"):
+    command = [COMMAND, "doctor", "--upstream", url, "--model", model, *options]
+    async with running(*command, env={"OPENAI_API_KEY": KEY}, stdout=PIPE, stderr=PIPE) as process:
+        out, err = (text.decode() for text in await asyncio.wait_for(process.communicate(), 600))
+    assert KEY not in out + err and "Traceback" not in err and "fewer than 50,000 tokens" in out + err
+    return process.returncode, json.loads(out) if "--json" in options else out
+
+
+def statuses(report):
+    return {name: check["status"] for name, check in report["checks"].items()}
+
+
+def able_model(call):
+    asked = re.search(r"code of (locker \d+)", json.dumps(call.input))
+    if not asked or TOOL not in declared_tools(call):
+        return [assistant_message("OK")]
+    if not recalled(call):
+        return [recall(query=f'"{asked[1]}:"')]
+    return [assistant_message(re.search(rf"{asked[1]}: (\w+)", text_of(call.input[-1]))[1])]
+
+
+@pytest.mark.parametrize("name", PROFILES)
+async def test_it_is_right_about_each_profile(name):
+    async with profile(name, window=48_000, reply=able_model) as provider:
+        code, report = await doctor(provider.url, "--json")
+    has = {"cache": provider.caches, "chains": provider.chains == "kept"}
+    has |= {feature: getattr(provider, feature) for feature in ("websocket", "trigger", "compact")}
+    assert statuses(report) == {
+        check: "passed" if has.get(check, True) else "failed" for check in report["checks"]
+    }
+    assert (code, report["works"], len(report["checks"])) == (0, True, 13)
+    strategy = "remote-v2" if provider.trigger else "remote-legacy" if provider.compact else "summary"
+    assert report["auto"] == {"strategy": strategy, "trims": True}
+    assert report["context_window"]["source"] == ("listed" if provider.list_window else "catalog")
+    lacking = tomllib.loads(report["toml"]).get("supports", {})
+    assert ("additional_tools" in lacking, "loose_turns" in lacking) == (
+        not provider.additional_tools,
+        provider.strict_turns,
+    )
+    read = sum(call.input_tokens for call in provider.calls if call.accepted)
+    assert read * 0.95 < report["cost"]["tokens"] < min(read * 1.2, 50_000) and report["cost"]["dollars"] > 0
+
+
+async def test_a_weak_model_with_no_usage_gets_advice_that_the_proxy_accepts(tmp_path):
+    async with Provider(
+        usage=False, side_reply=lambda call: [assistant_message("I will go on.")]
+    ) as provider:
+        code, text = await doctor(provider.url, model='my "own" model')
+    for line in (
+        "NO      Summary",
+        "NO      Recall",
+        "unknown Prompt cache",
+        "unknown Window",
+        "masks old results",
+    ):
+        assert line in text
+    (config := tmp_path / "proxy.toml").write_text(text.split("Worth setting:")[1].split("The check used")[0])
+    assert code == 0 and tomllib.loads(config.read_text())["trim"] is False
+    await run(COMMAND, "check", config)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "words"),
+    [
+        (
+            Fault("status", status=401, body=error_body(f"Incorrect API key: {KEY}")),
+            "failed",
+            "OPENAI_API_KEY",
+        ),
+        (Fault("status", status=404), "failed", "/v1"),
+        (Fault("rubbish"), "failed", "no response of the Responses API"),
+        (Fault("status", status=429), "unknown", "429"),
+        (None, "failed", "Check the address"),
+    ],
+)
+async def test_with_no_first_answer_nothing_else_is_claimed(fault, status, words):
+    async with Provider(faults=[fault]) as provider:
+        code, report = await doctor(provider.url if fault else f"http://127.0.0.1:{free_port()}/v1", "--json")
+    assert (code, report["works"], report["checks"]["connection"]["status"]) == (1, False, status)
+    assert words in report["checks"].pop("connection")["detail"] and set(statuses(report).values()) == {
+        "unknown"
+    }

@@ -1,0 +1,1 @@
+from tests.compaction.conftest import provider, start  # noqa: F401
