@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+import msgspec
 from multidict import CIMultiDict
 from yarl import URL
 
@@ -58,9 +59,9 @@ class Examination:
         self._found("connection", features.connection(first))
         if diagnosis.status_of("connection") == "passed":
             await self._look_up()
-            whole = "failed", "it answered a request for a stream with one document"
+            whole: features.Result = "failed", "it answered a request for a stream with one document"
             self._found("streaming", ("passed", "events arrive") if prober.was_streamed else whole)
-            absent = "failed", "none is reported, so the proxy counts tokens by itself"
+            absent: features.Result = "failed", "none is reported, so the proxy counts tokens by itself"
             self._found("usage", ("passed", "it is reported") if first.usage else absent)
             await self._rehearse()  # First, since the verdict depends on it.
             await self._check("cache", _CACHE, partial(features.cache, prober, diagnosis.window))
@@ -115,6 +116,13 @@ class Examination:
             spent=[],
         )
         reply = await client.post(client.request(rehearsal.history()))
+        if features.has_answered(reply) and not app.books.totals["compactions"]:
+            # With no summary to be had the proxy would mask at the limit, so that is what must work.
+            config = app.lifecycle.config
+            app.lifecycle.config = replace(
+                config, policy=msgspec.structs.replace(config.policy, strategy="mask")
+            )
+            reply = await client.post(client.request(rehearsal.history()))
         await app.path.tasks.finish(1)
         await app.store.accounts.flush()
         events = await app.store.accounts.events(account := caller.account("doctor"))

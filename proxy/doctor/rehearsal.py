@@ -13,7 +13,13 @@ from proxy.responses.reply import Reply
 from proxy.responses.wire import Json
 
 # So that the result with the fact leaves the view, and the check stays small.
-SETTINGS = {"strategy": "summary", "prepare": False, "tail_items": 0, "retries": 1, "summary_tokens": 1500}
+SETTINGS: Json = {
+    "strategy": "summary",
+    "prepare": False,
+    "tail_items": 0,
+    "retries": 1,
+    "summary_tokens": 1500,
+}
 _TOKENS_A_LOCKER = 12
 _MOST_LOCKERS = 100
 

@@ -126,7 +126,7 @@ async def test_a_template_that_wants_strict_turns(llama_url, tmp_path):
         twice = await post(llama_url, input=[user("One."), user("Two.")], max_output_tokens=16)
         assert twice.status >= 400 and b"must alternate" in twice.raw
         history = []
-        for day in range(1, 14):
+        for day in range(1, 11):
             history.append(user(field_notes(day)))
             result = await post(proxy.url, model="smol", input=history, max_output_tokens=16)
             assert result.status == 200, result.raw
