@@ -169,3 +169,73 @@ tests:
             exp_annotations:
               summary: Team a spends more than its estimated baseline.
               runbook: docs/runbook.md#compactionproxylosingmoney
+
+  - name: every request fails, after a time in which only clients erred
+    interval: 1m
+    input_series:
+      - series: 'compaction_proxy_requests_total{job="p", outcome="client_error"}'
+        values: 0+10x15 150x20
+      - series: 'compaction_proxy_requests_total{job="p", outcome="unreachable"}'
+        values: 0x15 0+10x20
+    alert_rule_test:
+      - {eval_time: 14m, alertname: CompactionProxyRequestsFailing, exp_alerts: []}
+      - eval_time: 30m
+        alertname: CompactionProxyRequestsFailing
+        exp_alerts:
+          - exp_labels: {severity: critical, job: p}
+            exp_annotations:
+              summary: Over a quarter of requests fail.
+              runbook: docs/runbook.md#compactionproxyrequestsfailing
+
+  - name: the proxy turns slow
+    interval: 1m
+    input_series:
+      - series: 'compaction_proxy_added_latency_seconds_bucket{job="p", le="0.1"}'
+        values: 0+10x15 150x25
+      - series: 'compaction_proxy_added_latency_seconds_bucket{job="p", le="1"}'
+        values: 0+10x40
+      - series: 'compaction_proxy_added_latency_seconds_bucket{job="p", le="+Inf"}'
+        values: 0+10x40
+    alert_rule_test:
+      - {eval_time: 14m, alertname: CompactionProxySlow, exp_alerts: []}
+      - eval_time: 35m
+        alertname: CompactionProxySlow
+        exp_alerts:
+          - exp_labels: {severity: warning, job: p}
+            exp_annotations:
+              summary: The proxy adds over 250 ms to one request in twenty.
+              runbook: docs/runbook.md#compactionproxyslow
+
+  - name: full of idle sockets, and then of work
+    interval: 1m
+    input_series:
+      - series: 'compaction_proxy_in_flight_bytes{job="p"}'
+        values: 95x30
+      - series: 'compaction_proxy_idle_bytes{job="p"}'
+        values: 90x15 0x15
+      - series: 'compaction_proxy_in_flight_limit_bytes{job="p"}'
+        values: 100x30
+    alert_rule_test:
+      - {eval_time: 14m, alertname: CompactionProxySaturated, exp_alerts: []}
+      - eval_time: 25m
+        alertname: CompactionProxySaturated
+        exp_alerts:
+          - exp_labels: {severity: warning, job: p}
+            exp_annotations:
+              summary: A replica is nearly full, and will soon turn requests away.
+              runbook: docs/runbook.md#compactionproxysaturated
+
+  - name: a rejected reload, until it is mended
+    interval: 1m
+    input_series:
+      - series: 'compaction_proxy_config_is_stale{job="p"}'
+        values: 0x3 1x8 0x8
+    alert_rule_test:
+      - {eval_time: 16m, alertname: CompactionProxyReloadRejected, exp_alerts: []}
+      - eval_time: 9m
+        alertname: CompactionProxyReloadRejected
+        exp_alerts:
+          - exp_labels: {severity: warning, job: p}
+            exp_annotations:
+              summary: A replica rejected its new configuration, and keeps the previous one.
+              runbook: docs/runbook.md#compactionproxyreloadrejected

@@ -109,3 +109,47 @@ groups:
         annotations:
           summary: "Team {{ $labels.team }} spends more than its estimated baseline."
           runbook: docs/runbook.md#compactionproxylosingmoney
+
+      - alert: CompactionProxyRequestsFailing
+        # A client's own mistakes are left out.
+        expr: |
+          sum by (job) (rate(compaction_proxy_requests_total{outcome=~"upstream_error|unreachable|throttled|proxy_error|overloaded"}[5m]))
+            / sum by (job) (rate(compaction_proxy_requests_total[5m])) > 0.25
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: Over a quarter of requests fail.
+          runbook: docs/runbook.md#compactionproxyrequestsfailing
+
+      - alert: CompactionProxySlow
+        expr: |
+          histogram_quantile(0.95, sum by (job, le) (rate(compaction_proxy_added_latency_seconds_bucket[5m]))) > 0.25
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The proxy adds over 250 ms to one request in twenty.
+          runbook: docs/runbook.md#compactionproxyslow
+
+      - alert: CompactionProxySaturated
+        expr: |
+          max by (job) (compaction_proxy_requests_in_flight / compaction_proxy_requests_in_flight_limit) > 0.85
+          or max by (job) (
+            (compaction_proxy_in_flight_bytes - compaction_proxy_idle_bytes) / compaction_proxy_in_flight_limit_bytes
+          ) > 0.85
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A replica is nearly full, and will soon turn requests away.
+          runbook: docs/runbook.md#compactionproxysaturated
+
+      - alert: CompactionProxyReloadRejected
+        expr: max by (job) (compaction_proxy_config_is_stale) > 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: A replica rejected its new configuration, and keeps the previous one.
+          runbook: docs/runbook.md#compactionproxyreloadrejected

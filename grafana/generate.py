@@ -35,6 +35,11 @@ def hourly(series):
     return f"3600 * {rate(series)}"
 
 
+def whole(series, by=""):
+    """Over the dashboard's range, with what a series held when it was first scraped."""
+    return events(series, by, over="$__range")
+
+
 def mean(histogram, *filters, by=""):
     return ratio(*(events(of_traffic(f"{histogram}_{part}", *filters), by) for part in ("sum", "count")))
 
@@ -54,15 +59,16 @@ def savings():
             "Net saving (estimate)",
             "What a client that compacts by itself would have spent, less all that was. May be negative.",
             "currencyUSD",
-            {"saving": f"{total(BASELINE)} - {total(COST)}"},
+            {"saving": f"{whole(BASELINE)} - {whole(COST)}"},
             below="red",
             above="green",
         ),
         stat(
             "Spend",
-            "Clients' requests, side calls and recalls, at list prices.",
+            "Clients' requests, side calls and recalls, at list prices. It leaves out what a replica spent "
+            "after its last scrape, and is extrapolated. Bill from /api/spend.",
             "currencyUSD",
-            {"spend": total(COST)},
+            {"spend": whole(COST)},
         ),
         stat(
             "Cache hit rate",
@@ -264,22 +270,64 @@ def rollout():
             width=8,
         ),
         lines(
-            "Spend on 1,000 requests by cohort",
-            "Real bills, side calls included, with no baseline involved: compare on with control.",
-            "currencyUSD",
-            {"{{cohort}}": "1000 * " + ratio(rate(COST, "cohort"), rate(ANSWERED, "cohort"))},
-        ),
-        lines(
             "Input tokens a request by cohort",
             "The mean size of a request as sent.",
             "short",
             {"{{cohort}}": ratio(rate(SENT, "cohort"), rate(ANSWERED, "cohort"))},
+            width=12,
         ),
         lines(
             "Cache hit rate by cohort",
             "What compaction costs the prompt cache.",
             "percentunit",
             {"{{cohort}}": ratio(rate(CACHED, "cohort"), rate(SENT, "cohort"))},
+            width=12,
+        ),
+    ]
+
+
+def cohorts():
+    conversations, turns = (
+        whole(of_traffic(f"{name}_total"), "cohort") for name in ("conversations", "turns")
+    )
+    failed = whole(
+        outcomes("client_error|upstream_error|unreachable|throttled|proxy_error|overloaded|overflow"),
+        "cohort",
+    )
+
+    def by_cohort(title, description, unit, query):
+        return stat(f"{title} by cohort", description, unit, {"{{cohort}}": query}, width=6)
+
+    def a_turn(title, description, series):
+        return by_cohort(f"{title} a turn", description, "short", ratio(whole(series, "cohort"), turns))
+
+    return [
+        by_cohort("Conversations", "The size of the sample. A few prove little.", "locale", conversations),
+        by_cohort("Turns", "The size of the sample: messages of users.", "locale", turns),
+        by_cohort(
+            "Spend a conversation",
+            "Real bills, with no baseline involved: compare on with control.",
+            "currencyUSD",
+            ratio(whole(COST, "cohort"), conversations),
+        ),
+        by_cohort(
+            "Spend a turn",
+            "The same, for each message of a user.",
+            "currencyUSD",
+            ratio(whole(COST, "cohort"), turns),
+        ),
+        a_turn("Calls", "An agent that has lost the thread needs more.", ANSWERED),
+        a_turn(
+            "Repeated tool calls",
+            "Those that repeat one from before a cut, or from over ten calls ago.",
+            of_traffic("repeated_calls_total"),
+        ),
+        a_turn("Recalls", "Each costs one more model call.", of_traffic("recalls_total")),
+        by_cohort(
+            "Failures a turn",
+            "Requests that ended in an error.",
+            "short",
+            ratio(f"{failed} or 0 * {turns}", turns),
         ),
     ]
 
@@ -312,7 +360,10 @@ def traffic():
             "Active conversations, at least",
             "On the busiest replica, in ten minutes. Replicas share conversations, so a sum counts twice.",
             "locale",
-            {"active": f"max({of_process('active_conversations')})"},
+            {
+                "active": f"max({of_process('active_conversations')})",
+                "draining": f"max({of_process('draining_conversations')})",
+            },
             width=6,
         ),
         lines(
@@ -397,7 +448,8 @@ def saturation():
             "percentunit",
             {
                 "requests": fullest("requests_in_flight", "requests_in_flight_limit"),
-                "bytes": fullest("in_flight_bytes", "in_flight_limit_bytes"),
+                "bytes": f"max(({of_process('in_flight_bytes')} - {of_process('idle_bytes')}) "
+                f"/ {of_process('in_flight_limit_bytes')})",
             },
             width=6,
         ),
@@ -439,6 +491,7 @@ def files():
                 "Compactions": compactions(),
                 "Recall": recall(),
                 "Rollout": rollout(),
+                "Cohorts": cohorts(),
             },
         ),
         "health": dashboard(

@@ -100,6 +100,7 @@ class App:
         metrics.watch("requests_in_flight", lambda: admission.requests)
         metrics.watch("requests_in_flight_limit", lambda: admission.max_requests)
         metrics.watch("in_flight_bytes", lambda: admission.bytes)
+        metrics.watch("idle_bytes", lambda: admission.idle_bytes)
         metrics.watch("in_flight_limit_bytes", lambda: admission.max_bytes)
         metrics.watch("compactions_running", lambda: len(self.path.jobs.tasks))
         metrics.watch("unsaved_checkpoints", lambda: store.checkpoints.unsaved)

@@ -73,6 +73,8 @@ class Settings(Section, frozen=True):
     log_format: Literal["text", "json"] = "text"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     tenant_header: str = ""
+    team_header: str = ""
+    otlp_endpoint: str = ""
     context_wrappers: tuple[str, ...] = WRAPPERS
 
     store: str = ""

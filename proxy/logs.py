@@ -25,7 +25,7 @@ class _Formatter(logging.Formatter):
 
 
 def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def configure(log_format: str, level: str, stream: TextIO) -> None:

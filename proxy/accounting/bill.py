@@ -13,6 +13,7 @@ from proxy.compaction.policy import Prices
 from proxy.compaction.ports import Turn
 from proxy.compaction.records import Checkpoint
 from proxy.compaction.when.plan import Plan
+from proxy.compaction.when.rent import calls_in
 from proxy.compaction.when.situation import situation_of
 from proxy.responses.reply import Usage
 
@@ -42,6 +43,8 @@ class Entry(Struct, frozen=True, kw_only=True, gc=False):
     shadow_trimmed_before: int = 0  # at the last request
     shadow_rewritten: int | None = None  # by a trim at this request
     upstream: str = ""
+    tenant_name: str = ""
+    calls: int = 0
     was_cold: bool = False  # by the time since the last request, whatever we did to this one
     has_recalled: bool = False  # so the answer, which the baseline pays for too, comes in a later hop
 
@@ -65,6 +68,8 @@ def entry_of(turn: Turn, plan: Plan) -> Entry:
         shadow_trimmed=plan.shadow.tokens_saved if plan.shadow else 0,
         shadow_trimmed_before=last.shadow.tokens_saved if last and last.shadow else 0,
         shadow_rewritten=plan.shadow.rewritten if plan.shadow else None,
+        tenant_name=turn.tenant_name,
+        calls=calls_in(turn.history.outline.kinds),
         was_cold=plan.compacted and _has_expired(turn, plan),
         upstream=turn.provider.url.partition("?")[0],
     )

@@ -16,6 +16,8 @@ from proxy.compaction.ports import Turn
 from proxy.compaction.records import Checkpoint, Edit, Report
 from proxy.responses.reply import Usage
 from proxy.store.accounts import Event, Point, Summary
+from proxy.store.requests import RequestRecord
+from proxy.store.spend import Spender
 from proxy.store.store import Store
 
 Who = tuple[str, str, str]  # the labels model, team and cohort
@@ -30,6 +32,7 @@ _METRICS: dict[str, tuple[str, tuple[str, ...]]] = {
     **{name: (name, ()) for name in ("tokens_saved", "estimated_requests", "unpriced_tokens")},
     **{name: (name, ()) for name in ("shadow_compactions", "shadow_tokens_saved")},
     **{name: (f"{name}_dollars", ()) for name in ("baseline_cost", "cache_miss_cost", "shadow_cost")},
+    **{name: (name, ()) for name in ("conversations", "turns", "repeated_calls")},
     "cost": ("cost_dollars", ("client",)),
     "compaction_cost": ("cost_dollars", ("compaction",)),
     "recall_cost": ("cost_dollars", ("recall",)),
@@ -53,15 +56,16 @@ class Books:
         self.totals: dict[str, float] = dict.fromkeys([*_METRICS, *_ONLY_IN_ACCOUNTS], 0)  # since start
         self._accounts = store.accounts
         self._spending = Spending(store.vault, tasks)
-        self._last_seen: OrderedDict[str, float] = OrderedDict()
+        self._store, self._active, self._draining = store, _Recent(), _Recent()
         self._advised: set[str] = set()
         self._declared: set[Who] = set()
         for cause in faults.CAUSES:
             metrics.declare("faults", (cause,))
-        metrics.watch("active_conversations", lambda: len(self._forget_idle()))
+        metrics.watch("active_conversations", self._active.count)
+        metrics.watch("draining_conversations", self._draining.count)
 
     def who(self, model: str, team: str, cohort: str, *, accepted: bool = False) -> Who:
-        who = (self.metrics.model_label(model, accepted=accepted), team, cohort)
+        who = (self.metrics.model_label(model, accepted=accepted), self.metrics.team_label(team), cohort)
         if accepted and who not in self._declared:
             self._declared.add(who)
             for name, labels in _METRICS.values():
@@ -75,17 +79,31 @@ class Books:
     def fault(self, cause: str) -> None:
         self.metrics.add("faults", (cause,))
 
-    def answered(self, entry: Entry, usage: Usage, withheld: list[str], models: Mapping[str, Model]) -> None:
+    def answered(
+        self,
+        entry: Entry,
+        usage: Usage,
+        withheld: list[str],
+        models: Mapping[str, Model],
+        conduct: Mapping[str, float] | None = None,
+    ) -> None:
         metrics, now = self.metrics, time.time()
         who = self.who(entry.model, entry.team, entry.cohort, accepted=True)
         point = Point(
-            now, usage.input + entry.tokens_saved, usage.input, usage.cached, entry.limit, entry.generation
+            now,
+            usage.input + entry.tokens_saved,
+            usage.input,
+            usage.cached,
+            entry.limit,
+            entry.generation,
+            entry.calls,
         )
         summary = Summary(
             label=entry.label,
             model=entry.model,
             team=entry.team,
             cohort=entry.cohort,
+            tenant_name=entry.tenant_name,
             context_window=entry.context_window,
             latest=point,
         )
@@ -93,7 +111,8 @@ class Books:
             who,
             entry.account,
             summary,
-            request_counters(entry, usage, prices_of(entry.model, models, entry.upstream)),
+            request_counters(entry, usage, prices_of(entry.model, models, entry.upstream))
+            | dict(conduct or {}),
         )
         metrics.observe("context_tokens", who, usage.input)
         metrics.observe("context_utilisation_ratio", who, usage.input / entry.context_window)
@@ -103,9 +122,26 @@ class Books:
             metrics.add("prefix_breaks", (*who, entry.prefix_break))
         for reason in withheld:
             metrics.add("input_transformations", (*who, reason if reason in _TRANSFORMATIONS else "other"))
-        self._last_seen[entry.account] = now
-        self._last_seen.move_to_end(entry.account)
-        self._forget_idle()
+        self._active.see(entry.account, now)
+        if entry.cohort == "drain" and entry.generation:
+            self._draining.see(entry.account, now)
+
+    def new_request_id(self) -> str:
+        return self._store.requests.new_id()
+
+    def request_ended(self, record: RequestRecord, tenant_name: str) -> None:
+        journal.log_request(record)
+        self._store.requests.note(record)
+        if record.fault:
+            self._accounts.note_failure(record)
+            if record.conversation:
+                # A name that no provider has accepted could be anything, so it gets no row of its own.
+                tenant, model = record.conversation.partition("-")[0], self.metrics.model_label(record.model)
+                is_known = record.conversation in self._active
+                spender = Spender(
+                    record.team, tenant * is_known, tenant_name * is_known, model, record.cohort
+                )
+                self._store.spend.note(spender, {"failures": 1})
 
     def started(self, turn: Turn, report: Report) -> None:
         journal.log_start(turn, report)
@@ -212,18 +248,37 @@ class Books:
         self, who: Who, account: str, summary: Summary, counters: dict[str, float], event: Event | None = None
     ) -> None:
         self._accounts.note(account, summary, counters, event)
+        if counters:
+            tenant = account.partition("-")[0]
+            spender = Spender(summary.team, tenant, summary.tenant_name, summary.model, summary.cohort)
+            self._store.spend.note(spender, counters)
         for name, amount in counters.items():
             if amount:
                 self.totals[name] += amount
                 if metric := _METRICS.get(name):
                     self.metrics.add(metric[0], who + metric[1], amount)
 
-    def _forget_idle(self) -> OrderedDict[str, float]:
-        seen, cutoff = self._last_seen, time.time() - ACTIVE_SECONDS
-        while seen and next(iter(seen.values())) < cutoff:
-            seen.popitem(last=False)
-        return seen
+
+class _Recent(OrderedDict[str, float]):
+    """The conversations that were answered lately, by when."""
+
+    def see(self, account: str, now: float) -> None:
+        self[account] = now
+        self.move_to_end(account)
+        self.count()
+
+    def count(self) -> int:
+        cutoff = time.time() - ACTIVE_SECONDS
+        while self and next(iter(self.values())) < cutoff:
+            self.popitem(last=False)
+        return len(self)
 
 
 def _summary(turn: Turn) -> Summary:
-    return Summary(label=turn.label, model=turn.model, team=turn.policy.team, cohort=turn.cohort)
+    return Summary(
+        label=turn.label,
+        model=turn.model,
+        team=turn.policy.team,
+        cohort=turn.cohort,
+        tenant_name=turn.tenant_name,
+    )

@@ -6,6 +6,7 @@ import msgspec
 
 from proxy.compaction.ports import Turn
 from proxy.compaction.records import Edit, Report
+from proxy.store.requests import RequestRecord
 
 log = logging.getLogger("proxy")
 
@@ -38,6 +39,16 @@ def log_end(turn: Turn, report: Report) -> None:
             lossy,
             extra={"fields": {"event": "accuracy_warning", "conversation": turn.scope.conversation}},
         )
+
+
+def log_request(record: RequestRecord) -> None:
+    if log.isEnabledFor(level := logging.WARNING if record.fault == "proxy" else logging.INFO):
+        fields = msgspec.structs.asdict(record)
+        del fields["time"]  # The line has its own.
+        words = " ".join([f"{name}={value}" for name, value in fields.items() if value])
+        # With no look at the stack, which is most of what a line costs.
+        extra = {"fields": fields | {"event": "request"}}
+        log.handle(log.makeRecord(log.name, level, "", 0, "request %s", (words,), None, extra=extra))
 
 
 def log_unmatched(turn: Turn, edit: Edit) -> None:

@@ -1,6 +1,8 @@
 """Every metric, in one table. No label grows with what clients send."""
 
 import asyncio
+import importlib.metadata
+import platform
 import re
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +20,8 @@ _WHO = ("model", "team", "cohort")
 _QUICK = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 _SLOW = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 60, 120, 300, 900)
 _TOKENS = (1e3, 2e3, 4e3, 8e3, 16e3, 32e3, 64e3, 100e3, 150e3, 200e3, 272e3, 500e3, 1e6)
+_MAX_TEAMS = 100
+VERSION = importlib.metadata.version("compaction-proxy")
 _SHARES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1)
 
 # name: (labels, help)
@@ -26,6 +30,12 @@ _COUNTERS: dict[str, tuple[tuple[str, ...], str]] = {
     "tokens": ((*_WHO, "kind", "purpose"), "Tokens billed. Input includes cached and cache_write."),
     "estimated_requests": (_WHO, "Answered requests with no usage, whose tokens the proxy counted."),
     "tokens_saved": (_WHO, "Tokens of clients' histories that were not sent."),
+    "conversations": (
+        _WHO,
+        "Conversations that began: answered requests with nothing of the model's in them.",
+    ),
+    "turns": (_WHO, "Answered requests that brought a new message of the user's."),
+    "repeated_calls": (_WHO, "Tool calls that repeat one from before a cut, or from over ten calls ago."),
     "checkpoint_hits": (_WHO, "Answered requests that were sent under a checkpoint."),
     "compactions": ((*_WHO, "trigger", "reason", "phase", "strategy", "status"), "Compactions that ended."),
     "compactions_skipped": ((*_WHO, "cause"), "Compactions that were due, and not made or not paid for."),
@@ -63,12 +73,15 @@ _HISTOGRAMS: dict[str, tuple[tuple[str, ...], tuple[float, ...], str]] = {
 }
 _GAUGES = {
     "active_conversations": "Conversations that this process answered in the last ten minutes.",
+    "draining_conversations": "Of those, the ones in mode drain that depend on a checkpoint.",
     "requests_in_flight": "Open requests and WebSockets.",
     "requests_in_flight_limit": "The setting max_requests.",
     "in_flight_bytes": "Bytes of request bodies and WebSocket histories in memory.",
+    "idle_bytes": "Of those, what idle WebSockets hold and would give up.",
     "in_flight_limit_bytes": "The setting max_bytes_in_flight.",
     "compactions_running": "Compactions under way.",
     "unsaved_checkpoints": "Checkpoints that wait in memory for the store.",
+    "config_is_stale": "1 while the configuration file is rejected, and the previous one is in force.",
     "store_up": "1 while the store answers.",
     "store_bytes": "The size of the store.",
     "tasks": "Tasks on the event loop.",
@@ -89,6 +102,9 @@ class Metrics:
         # `labels()` validates and locks on every call, which costs more than the counting does.
         self._series: dict[tuple[str, tuple[str, ...]], Any] = {}
         self._models: set[str] = set()
+        self._teams: set[str] = set()
+        build = Gauge(f"{PREFIX}build_info", "Always 1.", ("version", "python"), registry=registry)
+        build.labels(VERSION, platform.python_version()).set(1)
         self._readers: dict[Gauge, Callable[[], float]] = {}
 
     def add(self, name: str, labels: tuple[str, ...], amount: float = 1) -> None:
@@ -118,6 +134,11 @@ class Metrics:
             self._models.add(model)
             return model
         return OTHER_MODEL
+
+    def team_label(self, team: str) -> str:
+        if team not in self._teams and len(self._teams) < _MAX_TEAMS:
+            self._teams.add(team)
+        return team if team in self._teams else "other"
 
     def _new_series(self, name: str, labels: tuple[str, ...]) -> Any:
         series = self._series[name, labels] = self._families[name].labels(*labels)

@@ -1,11 +1,12 @@
 """Conversations as the API and the page show them."""
 
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -24,12 +25,14 @@ _ID = re.compile(r"[0-9a-f]{20}-[0-9a-f]{16}")
 _TOKEN_KINDS = ("input", "cached", "cache_write", "output", "reasoning")
 _SCAN_BATCH = 500
 _MAX_SCANNED = 20_000
+_DAY = 86_400
+T = TypeVar("T", bound=msgspec.Struct)
 
 
 class Query(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The filters are shell-style patterns, except `search`, which is part of a name in any case."""
 
-    sort: Literal["last_seen", "requests", "input", "tokens_saved", "compactions"] = "last_seen"
+    sort: Literal["last_seen", "requests", "input", "tokens_saved", "compactions", "spend"] = "last_seen"
     order: Literal["desc", "asc"] = "desc"
     limit: Annotated[int, Meta(ge=1, le=500)] = 50
     offset: Annotated[int, Meta(ge=0, le=10**9)] = 0
@@ -41,18 +44,29 @@ class Query(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     search: str = ""
 
     def admits(self, account: Account) -> bool:
-        summary = account.summary
-        pairs = (
-            (account.id.partition("-")[0], self.tenant),
-            (summary.team, self.team),
-            (summary.model, self.model),
-            (summary.cohort, self.cohort),
-            (summary.label, self.label),
-        )
-        wanted = self.search.strip().casefold()
-        if wanted and not any(wanted in value.casefold() for value, _ in pairs):
+        names = _names(account)
+        if self.search.strip() and not self.matched(account):
             return False
-        return all(not pattern or value == pattern or fnmatchcase(value, pattern) for value, pattern in pairs)
+
+        def fits(pattern: str, *values: str) -> bool:
+            return not pattern or any(value == pattern or fnmatchcase(value, pattern) for value in values)
+
+        others = (fits(getattr(self, name), names[name]) for name in ("team", "model", "cohort", "label"))
+        return fits(self.tenant, names["tenant"], names["tenant_name"]) and all(others)
+
+    def matched(self, account: Account) -> dict[str, str]:
+        """The names in which `search` was found."""
+        wanted = self.search.strip().casefold()
+        return {
+            name: value for name, value in _names(account).items() if wanted and wanted in value.casefold()
+        }
+
+
+def _names(account: Account) -> dict[str, str]:
+    own = {
+        name: getattr(account.summary, name) for name in ("label", "model", "team", "cohort", "tenant_name")
+    }
+    return own | {"tenant": account.id.partition("-")[0], "id": account.id}
 
 
 @dataclass(slots=True, frozen=True)
@@ -65,6 +79,8 @@ class Conversations:
     async def page(self, query: Query) -> Json:
         """What a filter looks at is encrypted, so the store sorts and this scans, within a bound."""
         await self.store.accounts.flush()
+        if query.sort == "spend":
+            return await self._by_spend(query)
         read = partial(self.store.accounts.page, query.sort, query.order == "desc")
         # The account of all traffic sorts to one end or the other, and must not shift offsets.
         hidden = (await read(0, 1)).count(None)
@@ -78,9 +94,34 @@ class Conversations:
                 if account and query.admits(account):
                     if len(found) == query.limit:
                         return {"conversations": found, "next_offset": offset}
-                    found.append(_overview(account))
+                    found.append(_listed(account, query))
                 offset += 1
         return {"conversations": found, "next_offset": offset if has_more else None}
+
+    async def _by_spend(self, query: Query) -> Json:
+        """The store has no index of it, so this sorts the most recently active."""
+        accounts = [account async for account in self._recent() if query.admits(account)]
+        accounts.sort(key=_spend_of, reverse=query.order == "desc")
+        end = query.offset + query.limit
+        listed = [_listed(account, query) for account in accounts[query.offset : end]]
+        return {"conversations": listed, "next_offset": end if end < len(accounts) else None}
+
+    async def _recent(self) -> AsyncIterator[Account]:
+        for offset in range(0, _MAX_SCANNED, _SCAN_BATCH):
+            batch = await self.store.accounts.page("last_seen", True, offset, _SCAN_BATCH)
+            for account in filter(None, batch):
+                yield account
+            if len(batch) < _SCAN_BATCH:
+                return
+
+    async def draining(self) -> int:
+        """How many conversations in mode `drain` depended on a checkpoint within the last day."""
+        count, since = 0, time.time() - _DAY
+        async for account in self._recent():
+            if (latest := account.summary.latest) and latest.time < since:
+                break
+            count += bool(latest and latest.generation and account.summary.cohort == "drain")
+        return count
 
     async def totals(self) -> Json:
         await self.store.accounts.flush()
@@ -124,12 +165,29 @@ class Conversations:
         return shown
 
 
-def read_query(parameters: Mapping[str, str]) -> Query:
-    """Raises Refusal."""
+class NoQuery(msgspec.Struct, forbid_unknown_fields=True):
+    pass
+
+
+def read_query(parameters: Mapping[str, str], kind: type[T]) -> T:
+    """Raises Refusal. An empty value, as a form sends one, stands for the default."""
+    given = {
+        name: value
+        for name, value in parameters.items()
+        if value or name not in kind.__struct_encode_fields__
+    }
     try:
-        return msgspec.convert(dict(parameters), Query, strict=False)
+        return msgspec.convert(given, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise Refusal(400, "invalid_query", explain(error, Query)) from None
+        raise Refusal(400, "invalid_query", explain(error, kind)) from None
+
+
+def _spend_of(account: Account) -> float:
+    return sum(account.counters.get(name, 0) for name in ("cost", "compaction_cost", "recall_cost"))
+
+
+def _listed(account: Account, query: Query) -> Json:
+    return _overview(account) | ({"matched": query.matched(account)} if query.search else {})
 
 
 def figures(counters: dict[str, float]) -> Json:
@@ -183,6 +241,7 @@ def _overview(account: Account) -> Json:
     return {
         "id": account.id,
         "tenant": account.id.partition("-")[0],
+        "tenant_name": summary.tenant_name,
         "label": summary.label,
         "model": summary.model,
         "team": summary.team,

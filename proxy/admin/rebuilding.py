@@ -1,13 +1,9 @@
 """Asks for a conversation to be summarized afresh. Only its next request has the originals and a key."""
 
-import logging
-
 from proxy.compaction.records import RECALL_FORMAT, Checkpoint, Report, Scope
 from proxy.compaction.run.finalize import new_id
 from proxy.responses.errors import Refusal
 from proxy.store.store import Store
-
-log = logging.getLogger("proxy")
 
 
 async def ask_for_rebuild(store: Store, account_id: str) -> None:
@@ -24,8 +20,6 @@ async def ask_for_rebuild(store: Store, account_id: str) -> None:
         raise Refusal(409, "nothing_to_rebuild", "This conversation has no checkpoint of its own.")
     for scope, checkpoint in in_force.values():
         await store.checkpoints.save_rebuild(scope, _request_beside(checkpoint))
-    about = {"event": "rebuild_requested", "conversation": account_id}
-    log.info("conversation %s will be rebuilt at its next request", account_id, extra={"fields": about})
 
 
 def _request_beside(checkpoint: Checkpoint) -> Checkpoint:

@@ -61,12 +61,13 @@ async def _start_proxy(
     }
     # With no environment: the user's own settings could name a real provider or store.
     try:
-        return await stack.enter_async_context(running(load_config(None, flags, {})))
+        return await stack.enter_async_context(running(load_config(None, flags, {}), is_simulated=True))
     except ConfigError:
         if admin_port is not None:
             raise
     click.echo(f"Port {Settings().admin_port} is taken, so the page is on another.")
-    return await stack.enter_async_context(running(load_config(None, flags | {"admin_port": 0}, {})))
+    config = load_config(None, flags | {"admin_port": 0}, {})
+    return await stack.enter_async_context(running(config, is_simulated=True))
 
 
 async def _run_agents(session: aiohttp.ClientSession, proxy: Listening) -> None:

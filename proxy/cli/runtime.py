@@ -16,7 +16,8 @@ from typing import Any, TypeVar
 import uvloop
 from aiohttp import web
 
-from proxy import catalog, faults
+from proxy import catalog, faults, tracing
+from proxy.accounting.metrics import VERSION
 from proxy.admin.app import admin_app
 from proxy.app import App
 from proxy.config import Config, ConfigError
@@ -55,7 +56,7 @@ def _keep_freed_pages() -> None:
 
 
 @contextlib.asynccontextmanager
-async def running(config: Config) -> AsyncIterator[Listening]:
+async def running(config: Config, *, is_simulated: bool = False) -> AsyncIterator[Listening]:
     """Raises ConfigError or StoreError."""
     settings = config.settings
     _allow_open_files(2 * settings.max_requests + 1024)
@@ -69,6 +70,8 @@ async def running(config: Config) -> AsyncIterator[Listening]:
         seconds=settings.store_seconds,
     )
     async with contextlib.AsyncExitStack() as stack:
+        if settings.otlp_endpoint:
+            stack.push_async_callback(asyncio.to_thread, _start_tracing(settings.otlp_endpoint))
         await store.open()
         stack.push_async_callback(store.close)
         proxy = Listening(app := App(config, store))
@@ -76,7 +79,7 @@ async def running(config: Config) -> AsyncIterator[Listening]:
         faults.listeners.append(app.books.fault)
         stack.callback(faults.listeners.remove, app.books.fault)
 
-        admin = admin_app(settings, store, app.books.metrics, lambda: app.lifecycle.is_ready)
+        admin = admin_app(app, lambda: proxy.url, is_simulated=is_simulated)
         admin_runner = web.AppRunner(admin, access_log=None, shutdown_timeout=_CLOSING_SECONDS)
         server = web.Server(
             app.handler,
@@ -101,6 +104,15 @@ async def running(config: Config) -> AsyncIterator[Listening]:
         stack.callback(asyncio.create_task(_keep_up(app)).cancel)
         stack.push_async_callback(_drain, app, runner)
         yield proxy
+
+
+def _start_tracing(endpoint: str) -> Callable[[], None]:
+    if not endpoint.startswith(("http://", "https://")):
+        raise ConfigError("otlp_endpoint must be the http(s) address of an OTLP receiver.")
+    try:
+        return tracing.start(endpoint, VERSION)
+    except ImportError:
+        raise ConfigError("otlp_endpoint needs the extra `otel`: install the proxy as '.[otel]'.") from None
 
 
 def _allow_open_files(count: int) -> None:

@@ -92,6 +92,7 @@ async def _follow(
             if is_news or str(error) != problem:
                 faults.survived("config", f"keeping the previous configuration: {error}")
                 app.books.metrics.add("config_reloads", ("rejected",))
+                app.books.metrics.watch("config_is_stale", lambda: 1)
             problem = str(error)
 
 
@@ -101,6 +102,7 @@ def _apply(app: App, config: Config) -> None:
         log.warning("these settings take effect at the next start: %s", ", ".join(changed))
     app.lifecycle.config = dataclasses.replace(config, settings=old)
     app.books.metrics.add("config_reloads", ("applied",))
+    app.books.metrics.watch("config_is_stale", lambda: 0)
     log.info("reloaded the configuration")
 
 

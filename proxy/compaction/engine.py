@@ -13,6 +13,7 @@ from proxy.compaction.ports import Turn
 from proxy.compaction.records import Checkpoint
 from proxy.compaction.rivals import Rivals
 from proxy.compaction.run.compactor import Compactor
+from proxy.compaction.run.finalize import as_sent_now
 from proxy.compaction.run.installing import UNSTORED
 from proxy.compaction.run.jobs import Contended, Job, Jobs
 from proxy.compaction.strategies.table import strategy_of
@@ -116,7 +117,8 @@ class Engine:
     async def _carry_out(self, turn: Turn, plan: Plan, decision: Use | Wait | Compact) -> bool:
         """Returns whether that was the last word on this history. The work outlives the request."""
         if isinstance(decision, Use):
-            activation = self._jobs.tasks.start(self._activate(turn, decision.checkpoint, plan.checkpoint))
+            prepared = as_sent_now(decision.checkpoint, (await self._matcher.estimate(turn, plan)).tokens)
+            activation = self._jobs.tasks.start(self._activate(turn, prepared, plan.checkpoint))
             if refusal := await asyncio.shield(activation):
                 raise refusal
             return False

@@ -62,6 +62,7 @@ class Turn:
     cohort: str
     pin: Pin
     clock: Callable[[], float] = time.time
+    tenant_name: str = ""  # from `tenant_header`
     may_recall: bool = False  # nothing about the request rules the tool out
     may_trim: bool = False  # if the provider takes the tool
     is_parting: bool = False  # the client is about to replace its history with a compaction of its own

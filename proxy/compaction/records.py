@@ -47,6 +47,7 @@ class Report(Struct, kw_only=True):
     cost: float = 0
     kept: dict[str, int] = {}
     dropped: dict[str, int] = {}
+    shortened: dict[str, int] = {}  # of those kept: masked, clipped or set aside by this compaction
     context_window: int = 0
     generation: int = field(default=0, name="window")  # how many compactions the branch has had
     trims: int = 0  # how many of those lost nothing

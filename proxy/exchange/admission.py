@@ -14,8 +14,14 @@ class Admission:
         self.max_requests = settings.max_requests
         self.max_bytes = settings.max_bytes_in_flight
         self.max_body_bytes = min(settings.max_body_bytes, settings.max_bytes_in_flight)
+        # What idle WebSockets hold and would give up, the longest idle first.
+        self.offers: dict[Ticket, tuple[int, Callable[[], None]]] = {}
         # A body's size is unknown until it is decompressed, so large ones take turns.
         self.inflating = asyncio.Lock()
+
+    @property
+    def idle_bytes(self) -> int:
+        return sum(size for size, _ in self.offers.values())
 
     def check_size(self, size: int) -> None:
         if size > self.max_body_bytes:
@@ -23,6 +29,8 @@ class Admission:
             raise Refusal(413, "request_too_large", message)
 
     def check_room(self, size: int) -> None:
+        while self.offers and self.bytes + size > self.max_bytes:
+            self.offers.pop(next(iter(self.offers)))[1]()
         if self.bytes + size > self.max_bytes:
             raise _overloaded("bytes")
 
@@ -44,7 +52,14 @@ class Ticket:
 
     def __exit__(self, *exception: object) -> None:
         self._admission.requests -= 1
+        self.withdraw_offer()
         self.adjust(-self.bytes)
+
+    def offer(self, size: int, give_up: Callable[[], None]) -> None:
+        self._admission.offers[self] = size, give_up
+
+    def withdraw_offer(self) -> None:
+        self._admission.offers.pop(self, None)
 
     def take(self, size: int) -> None:
         self._admission.check_room(size)

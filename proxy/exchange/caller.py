@@ -1,10 +1,12 @@
 """Who is calling: the tenant, the policy that governs it, and the conversation's label."""
 
 import base64
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from urllib.parse import parse_qsl
 
+import msgspec
 from blake3 import blake3
 from multidict import MultiMapping
 
@@ -20,6 +22,7 @@ _SCOPE_HEADERS = ("OpenAI-Organization", "OpenAI-Project", "chatgpt-account-id")
 # Sub-agents share their parent's session, so the thread comes first.
 _LABEL_HEADERS = ("x-compaction-conversation", "thread-id", "session-id", "session_id", "x-session-id")
 _MAX_LABEL_CHARACTERS = 200
+_TEAM = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,64}")
 
 
 @dataclass(slots=True)
@@ -36,7 +39,10 @@ class Caller:
 
     def policy(self, config: Config, model: str) -> Policy:
         rule = config.rule_for(model, self.destination.name, (self.tenant, self.tenant_name), self.received)
-        return rule.policy if rule else config.policy
+        policy, header = rule.policy if rule else config.policy, config.settings.team_header
+        if header and (team := self.received.get(header, "").strip()):
+            return msgspec.structs.replace(policy, team=team if _TEAM.fullmatch(team) else "other")
+        return policy
 
     def account(self, label: str) -> str:
         return f"{self.tenant}-{blake3(label.encode(), key=self.tenant_key).hexdigest(8)}"
@@ -68,7 +74,7 @@ def identify(
     return Caller(
         destination=destination,
         received=received,
-        tenant=blake3(b"tenant id", key=key).hexdigest(10),
+        tenant=_tenant_id(key),
         tenant_key=key,
         tenant_name=name,
         credential=credential,
@@ -76,6 +82,15 @@ def identify(
         label=as_label(label),
         override=override,
     )
+
+
+def tenant_named(name: str, url: str, identity: bytes) -> str:
+    """The id of the tenant that `tenant_header` gives this name, at one upstream."""
+    return _tenant_id(_digest(identity, url, "name", name))
+
+
+def _tenant_id(key: bytes) -> str:
+    return blake3(b"tenant id", key=key).hexdigest(10)
 
 
 def as_label(text: str) -> str:

@@ -8,13 +8,16 @@ import asyncio
 import contextlib
 from dataclasses import dataclass
 
+from proxy import tracing
 from proxy.background import Tasks
 from proxy.exchange.ports import Incoming, Transport
 from proxy.exchange.silence import Silence
+from proxy.exchange.spans import describe_call
 from proxy.exchange.steps import WHOLE_REPLY, Answer, Attempt, Handling, Step
 from proxy.exchange.tap import Tap, tap_for
 from proxy.exchange.visit import Visit
-from proxy.responses.errors import Refusal
+from proxy.responses.errors import ProviderError, Refusal
+from proxy.responses.reply import Reply
 
 _MAX_HELD_BYTES = 32 << 20
 
@@ -44,8 +47,9 @@ class Driver:
         finally:
             drive.silence.close()
         if isinstance(step, Answer):
-            visit.outcome = "ok"
-            await transport.answer(step.response, handling.reply_headers(step, 200), is_stream=step.is_stream)
+            visit.outcome, visit.status = "ok", 200
+            headers = handling.reply_headers(step, 200) | visit.header
+            await transport.answer(step.response, headers, is_stream=step.is_stream)
         return step
 
 
@@ -58,9 +62,22 @@ class _Drive:
     silence: Silence
     outlet: Tap | None = None  # of the reply that the client's began as
     is_unsettled: bool = True
+    reply: Reply | None = None  # to the try in flight
 
     async def attempt(self, attempt: Attempt) -> Step | None:
         """Returns the step that follows, if any."""
+        with tracing.span("CLIENT") as span:
+            self.reply = None
+            try:
+                return await self._attempt(attempt)
+            finally:
+                if span:
+                    purpose = "recall" if attempt.managed and attempt.managed.hops else "client"
+                    describe_call(
+                        span, self.visit.model, purpose, self.reply or Reply(0, error=ProviderError(0))
+                    )
+
+    async def _attempt(self, attempt: Attempt) -> Step | None:
         transport, sending = self.transport, self._send(attempt)
         # Otherwise the wait is the provider's, and the client's own time-out should see it.
         incoming, tap = await (transport.patiently(sending) if attempt.hold == WHOLE_REPLY else sending)
@@ -74,12 +91,13 @@ class _Drive:
             incoming.close(tap.reply)
 
     async def _send(self, attempt: Attempt) -> tuple[Incoming, Tap]:
-        self.visit.forwarding()
+        self.visit.forwarding(attempt)
         incoming = await self.transport.send(attempt.body)
         if not incoming.has_ended:
             self.visit.answering()
         tap = tap_for(incoming.head, self.driver.max_reply_bytes, attempt.editor)
-        tap.reply.retry_after = incoming.head.retry_after
+        tap.reply.retry_after, self.reply = incoming.head.retry_after, tap.reply
+        self.visit.provider_id = incoming.head.request_id
         is_error = attempt.managed and incoming.head.status >= 400
         try:
             await self._hold(incoming, tap, attempt.hold or (self.driver.hold_seconds if is_error else 0))
@@ -148,5 +166,5 @@ class _Drive:
     async def _write(self, attempt: Attempt, tap: Tap, pieces: list[bytes], *, is_last: bool) -> None:
         if not self.outlet:
             self.outlet, headers = tap, self.handling.reply_headers(attempt, tap.reply.status)
-            await self.transport.open(headers, is_edited=tap.is_edited)
+            await self.transport.open(headers | self.visit.header, is_edited=tap.is_edited)
         await self.transport.write(pieces, is_last=is_last)

@@ -122,7 +122,7 @@ class Exchange:
         if request.arrival.caller.is_claimed and status >= 300 and not request.arrival.upstream.is_trusted:
             return {}
         headers = {
-            "x-compaction-action": "compacted" if plan.compacted else "reused" if plan.checkpoint else "none",
+            "x-compaction-action": plan.action,
             "x-compaction-conversation": quote(request.turn.label, safe="/:@=+,;"),
             "x-compaction-window": str(plan.generation),
             "x-compaction-tokens-saved": str(max(0, plan.tokens_saved)),
@@ -137,6 +137,8 @@ class Exchange:
             request.turn.policy.team,
             request.turn.cohort,
         )
+        visit.conversation, visit.tenant_name = request.turn.scope.conversation, request.turn.tenant_name
+        visit.received_bytes = len(sent.body.data)
         return request
 
     def _mode_of(self, request: Request) -> Mode:

@@ -33,6 +33,7 @@ class Head:
     framing: Literal["body", "frames", "unread"] = "body"  # with frames, each piece is one event
     encoding: str = ""
     retry_after: float = 0
+    request_id: str = ""  # the provider's
 
 
 class Incoming(Protocol):

@@ -46,6 +46,7 @@ class Request:
     turn: Turn
     asked: Negotiation | None = None  # the provider's own compaction, if it is asked for
     refusals: tuple[Reply, ...] = ()  # of earlier tries, which the client never sees
+    is_dependent: bool = False  # it is draining, and already under a checkpoint
 
     @classmethod
     def of(cls, arrival: Arrival, resolved: Resolved) -> "Request":
@@ -69,6 +70,7 @@ class Request:
             cohort,
             arrival.pin,
             arrival.clock,
+            caller.tenant_name and as_label(caller.tenant_name),
         )
         turn.is_parting = arrival.visit.route == "compact" or history.asks_for_compaction
         turn.may_recall = policy.recall and not turn.is_parting and _suits_recall(resolved)
@@ -85,7 +87,8 @@ class Request:
 
     @property
     def may_compact(self) -> bool:
-        return self.turn.cohort == "on" and self.override != "off" and self.route != "input_tokens"
+        is_on = self.turn.cohort == "on" or self.is_dependent
+        return is_on and self.override != "off" and self.route != "input_tokens"
 
     @property
     def is_ours_to_compact(self) -> bool:

@@ -7,6 +7,7 @@ import msgspec
 
 from proxy.accounting.bill import Entry, entry_of
 from proxy.accounting.books import Books
+from proxy.accounting.conduct import conduct
 from proxy.compaction.learned.support import Support
 from proxy.compaction.learning import Learner
 from proxy.compaction.matching import Matcher
@@ -87,7 +88,8 @@ class Settler:
             usage = msgspec.structs.replace(usage, input=usage.input + unseen)
         # A warm-up that reports no usage was not billed.
         if not is_running and (reply.usage or resolved.sent.get("generate") is not False):
-            books.answered(entry, usage, reply.withheld, turn.models)
+            seen = conduct(turn.history, plan.position, reply.output, is_chained=not resolved.is_whole)
+            books.answered(entry, usage, reply.withheld, turn.models, seen)
         if turn.is_guessing or any(each.error and each.error.is_too_large for each in request.refusals):
             books.metrics.add("overflows_recovered", books.who(entry.model, entry.team, entry.cohort))
         return usage

@@ -1,13 +1,26 @@
-"""One request as the metrics see it: how it ended, and where its time went."""
+"""One request as the log, the metrics and the API see it: how it ended, and where its time went."""
 
+import time
 from dataclasses import dataclass, field
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from proxy.accounting.books import Books
 from proxy.responses.errors import FirstAnswer, Refusal
-from proxy.responses.reply import Reply
+from proxy.responses.reply import Reply, Usage
+from proxy.responses.wire import Json
+from proxy.store.requests import RequestRecord
+
+if TYPE_CHECKING:
+    from proxy.exchange.steps import Attempt
 
 _BY_STATUS = {426: "refused", 500: "proxy_error", 502: "unreachable", 503: "overloaded", 504: "unreachable"}
+_FAULTS = {
+    **dict.fromkeys(("client_error", "refused"), "client"),
+    **dict.fromkeys(("upstream_error", "unreachable", "throttled"), "provider"),
+    **dict.fromkeys(("proxy_error", "overloaded"), "proxy"),
+}
+_NO_USAGE = Usage()
 
 
 @dataclass(slots=True)
@@ -19,23 +32,50 @@ class Visit:
     model: str = ""
     cohort: str = "on"
     outcome: str = "cancelled"  # until something else is known
+    id: str = field(init=False)
+    status: int = 0
+    error: str = ""
+    provider_id: str = ""
+    response_id: str = ""
+    conversation: str = ""
+    tenant_name: str = ""
+    action: str = ""
+    calls: int = 0
+    received_bytes: int = 0
+    sent_bytes: int = 0
+    usage: Usage = _NO_USAGE
     stalled: float = 0
+    began_at: float = field(default_factory=perf_counter)
     received_at: float = field(default_factory=perf_counter)
     forwarded_at: float = 0
     added: float = 0
     answered_at: float = 0
 
-    def forwarding(self) -> None:
+    def __post_init__(self) -> None:
+        self.id = self.books.new_request_id()
+
+    @property
+    def header(self) -> dict[str, str]:
+        return {"x-compaction-request-id": self.id}
+
+    def forwarding(self, attempt: "Attempt") -> None:
         if not self.forwarded_at:
             self.added = perf_counter() - self.received_at - self.stalled
         self.forwarded_at, self.answered_at = perf_counter(), 0
+        self.calls, self.sent_bytes = (
+            self.calls + 1,
+            len(attempt.body) if attempt.body else self.received_bytes,
+        )
+        self.action = attempt.managed.plan.action if attempt.managed else ""
 
     def answering(self) -> None:
         self.answered_at = self.answered_at or perf_counter()
 
     def replied(self, reply: Reply, *, is_cut: bool = False) -> None:
         error = reply.error
-        status = error.status if error else reply.status
+        status = self.status = error.status if error else reply.status
+        self.response_id, self.usage = reply.id[:128], reply.usage or _NO_USAGE
+        self.error = error.plain_code if error else "upstream_cut" if is_cut else ""
         if error and error.is_too_large:
             self.outcome = "overflow"
         elif 400 <= status < 500:
@@ -44,16 +84,55 @@ class Visit:
             self.outcome = "upstream_error" if error or is_cut or status >= 500 else "ok"
 
     def refused(self, refusal: Refusal) -> None:
-        is_overflow = refusal.code == "context_length_exceeded"
-        usual = "client_error" if isinstance(refusal, FirstAnswer) else "refused"
+        """Our own error gets the request's id."""
+        is_overflow, is_theirs = refusal.code == "context_length_exceeded", isinstance(refusal, FirstAnswer)
+        usual = "client_error" if is_theirs else "refused"
         self.outcome = "overflow" if is_overflow else _BY_STATUS.get(refusal.status, usual)
+        self.status, self.error = refusal.status, refusal.code
+        named: Json = {} if is_theirs else {"request_id": self.id}
+        refusal.error = refusal.error | named
 
-    def close(self) -> None:
+    def close(self) -> RequestRecord:
         metrics, who = self.books.metrics, self.books.who(self.model, self.team, self.cohort)
+        now, first_byte = perf_counter(), max(0, self.answered_at - self.forwarded_at)
         metrics.add("requests", (*who, self.route, self.transport, self.outcome))
         if self.stalled:
             metrics.observe("stall_seconds", who, self.stalled)
         if self.route == "responses" and self.answered_at:
             metrics.observe("added_latency_seconds", who, max(0, self.added))
-            metrics.observe("first_byte_seconds", who, self.answered_at - self.forwarded_at)
-            metrics.observe("upstream_seconds", who, perf_counter() - self.forwarded_at)
+            metrics.observe("first_byte_seconds", who, first_byte)
+            metrics.observe("upstream_seconds", who, now - self.forwarded_at)
+        record = RequestRecord(
+            id=self.id,
+            time=time.time(),
+            route=self.route,
+            transport=self.transport,
+            status=self.status,
+            outcome=self.outcome,
+            fault=self._fault(),
+            error=self.error,
+            provider_request_id=self.provider_id,
+            response_id=self.response_id,
+            conversation=self.conversation,
+            model=self.model,
+            team=self.team,
+            cohort=self.cohort,
+            action=self.action,
+            upstream_calls=self.calls,
+            received_bytes=self.received_bytes,
+            sent_bytes=self.sent_bytes,
+            input_tokens=self.usage.input,
+            cached_tokens=self.usage.cached,
+            output_tokens=self.usage.output,
+            seconds=round(now - self.began_at, 4),
+            added_seconds=round(max(0, self.added), 4),
+            stall_seconds=round(self.stalled, 4),
+            first_byte_seconds=round(first_byte, 4),
+        )
+        self.books.request_ended(record, self.tenant_name)
+        return record
+
+    def _fault(self) -> str:
+        if self.outcome == "overflow":  # Where compaction is on, it is ours to prevent.
+            return "proxy" if self.cohort == "on" else "client"
+        return "" if self.status == 426 else _FAULTS.get(self.outcome, "")  # 426 only says to use HTTP.

@@ -6,6 +6,7 @@ Requests are spaced evenly, because on a time axis one night's pause would squee
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
 
 from markupsafe import Markup
 
@@ -20,7 +21,10 @@ def render_chart(points: Sequence[Point], compaction_times: Sequence[float]) -> 
     """`points` are in order of time. A compaction is marked at the first request from its time on."""
     if not points:
         return Markup('<p class="muted">No request has been answered yet.</p>')
-    last = max(1, len(points) - 1)
+    # Of a long conversation only a sample is kept, so a step may stand for several requests.
+    places = [0, *accumulate(max(1, b.calls - a.calls) if a.calls else 1 for a, b in pairwise(points))]
+    places += [1] * (len(points) == 1)
+    last = places[-1]
     largest = max(max(point.history_tokens, point.sent_tokens, point.limit) for point in points)
     step = _round_step(largest / 4)
     steps = largest // step + 1
@@ -31,11 +35,11 @@ def render_chart(points: Sequence[Point], compaction_times: Sequence[float]) -> 
         return round(100 - 100 * tokens / (steps * step), 2)
 
     def line(sizes: Iterable[tuple[int, int]]) -> str:
-        return " ".join(f"{100 * index / last:.2f},{height(tokens)}" for index, tokens in sizes)
+        return " ".join(f"{100 * places[index] / last:.2f},{height(tokens)}" for index, tokens in sizes)
 
     times = [point.time for point in points]
     marked = [min(bisect_left(times, time), len(points) - 1) for time in sorted(compaction_times)]
-    marks = [{"x": round(100 * index / last, 2), "point": points[index]} for index in marked]
+    marks = [{"x": round(100 * places[index] / last, 2), "point": points[index]} for index in marked]
     return Markup(
         render(
             "chart.html",

@@ -60,9 +60,13 @@ class ProviderError:
         )
         return not specific and not self.is_passing and self.status in (200, 400, 404, 405, 422, 501)
 
+    @property
+    def plain_code(self) -> str:
+        """Fit for a log."""
+        return self.code if re.fullmatch(r"[\w.-]{1,60}", self.code, re.ASCII) else ""
+
     def __str__(self) -> str:
-        code = self.code if re.fullmatch(r"[\w.-]{1,60}", self.code, re.ASCII) else ""
-        return f"{f'status {self.status}' if self.status else 'no answer'} {code}".strip()
+        return f"{f'status {self.status}' if self.status else 'no answer'} {self.plain_code}".strip()
 
 
 def read_error(status: int, document: Any) -> ProviderError:

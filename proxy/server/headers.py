@@ -10,6 +10,7 @@ Headers = CIMultiDict[str]
 
 LITE = "x-openai-internal-codex-responses-lite"
 _DECIMAL = re.compile(r"[0-9]{1,9}(?:\.[0-9]{1,9})?")
+_REQUEST_IDS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid")
 _HOP_BY_HOP = (
     *("Connection", "Keep-Alive", "Proxy-Authenticate", "Proxy-Authorization", "Proxy-Connection"),
     *("TE", "Trailer", "Transfer-Encoding", "Upgrade"),
@@ -68,6 +69,10 @@ def retry_after(headers: MultiMapping[str]) -> float:
         if name in headers and (found := _DECIMAL.fullmatch(headers[name])):
             return float(found[0]) * unit
     return 0
+
+
+def request_id(headers: MultiMapping[str]) -> str:
+    return next((headers[name][:128] for name in _REQUEST_IDS if name in headers), "")
 
 
 def _remove(headers: Headers, *names: str) -> Headers:

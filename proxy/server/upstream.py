@@ -6,9 +6,11 @@ import contextlib
 import aiohttp
 from cachetools import TTLCache
 
+from proxy import tracing
 from proxy.compaction.ports import Feature
 from proxy.exchange.caller import Caller
 from proxy.exchange.ports import Head
+from proxy.exchange.spans import describe_call
 from proxy.exchange.tap import BodyTap
 from proxy.responses import wire
 from proxy.responses.errors import ProviderError, Refusal
@@ -60,6 +62,14 @@ class CallersUpstream:
         return self.headers.get(LITE, "")
 
     async def call(self, route: str, body: bytes, metadata: Json, seconds: float, lite: str = "") -> Reply:
+        with tracing.span("CLIENT") as span:
+            reply = await self._call(route, body, metadata, seconds, lite)
+            if span:
+                model = as_text((await asyncio.to_thread(wire.load_object, body)).get("model"))
+                describe_call(span, model[:256], "compaction", reply)
+            return reply
+
+    async def _call(self, route: str, body: bytes, metadata: Json, seconds: float, lite: str) -> Reply:
         headers = for_side_call(self.headers)
         if lite:
             headers[LITE] = lite

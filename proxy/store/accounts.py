@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
 import msgspec
@@ -11,12 +11,14 @@ from msgspec import Struct
 
 from proxy.compaction.records import Edit, Report
 from proxy.store.backend import MAX_SERIES_ENTRIES, AccountChange, Record, StoredAccount
+from proxy.store.requests import RequestRecord
 from proxy.store.vault import Vault
 
 TOTALS = "totals"  # the account of all traffic
 _ACCOUNTS_PER_BATCH = 64
 _MAX_UNSAVED_ACCOUNTS = 100_000
 _MAX_UNSAVED_POINTS = 200
+_RECENT_FAILURES = 20
 
 
 class Point(Struct, frozen=True, array_like=True, gc=False):
@@ -28,6 +30,7 @@ class Point(Struct, frozen=True, array_like=True, gc=False):
     cached_tokens: int
     limit: int
     generation: int = msgspec.field(name="window")
+    calls: int = 0  # of the model, in its history; the store keeps only a sample of a long conversation
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -35,6 +38,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     model: str
     team: str
     cohort: str
+    tenant_name: str = ""
     context_window: int = 0
     latest: Point | None = None
 
@@ -68,6 +72,7 @@ class Accounts:
     def __init__(self, vault: Vault) -> None:
         self._vault = vault
         self._changes: dict[str, Change] = {}
+        self._failures: deque[RequestRecord] = deque(maxlen=_RECENT_FAILURES)
         self._writer = os.urandom(6).hex()
         self._batch_number = 0
         self._batch: list[AccountChange] = []
@@ -91,15 +96,26 @@ class Accounts:
         if event:
             change.events = [*change.events[1 - MAX_SERIES_ENTRIES :], event]
 
+    def note_failure(self, record: RequestRecord) -> None:
+        self._failures.append(record)
+
+    async def failures(self) -> list[RequestRecord]:
+        """The fleet's newest, newest first."""
+        await self.flush()
+        newest = (await self._series(TOTALS, "events"))[-_RECENT_FAILURES:]
+        records = filter(None, (self._vault.open(each, TOTALS, RequestRecord) for each in newest))
+        return sorted(records, key=lambda record: -record.time)
+
     async def flush(self) -> None:
         """Raises Unavailable. A batch whose fate is unknown is sent again under the same number."""
         async with self._flushing:
             waiting = list(self._changes)
-            while self._batch or waiting:
+            has_failures = bool(self._failures)
+            while self._batch or waiting or has_failures:
                 if not self._batch:
                     self._batch = self._take(waiting[:_ACCOUNTS_PER_BATCH])
                     del waiting[:_ACCOUNTS_PER_BATCH]
-                    self._batch_number += 1
+                    self._batch_number, has_failures = self._batch_number + 1, False
                 add = self._vault.backend.add
                 await self._vault.ask(add, self._batch, self._writer, self._batch_number, patient=True)
                 self._batch = []
@@ -158,7 +174,9 @@ class Accounts:
             key = self._label_key(summary.label)
             self._vault.write_later(Record(key, seal(account_id, key), account_id))
         everything = seal(Summary(label="", model="", team="", cohort=""), TOTALS)
-        return [*batch, AccountChange(TOTALS, dict(totals), everything, 0, {})]
+        failures = [seal(record, TOTALS) for record in self._failures]
+        self._failures.clear()
+        return [*batch, AccountChange(TOTALS, dict(totals), everything, 0, {"events": failures})]
 
     def _label_key(self, label: str) -> str:
         return "label:" + blake3(label.encode(), key=self._vault.keyring.identity).hexdigest(16)

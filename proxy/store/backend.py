@@ -10,6 +10,8 @@ ACTIVE = "a"  # a slot whose name begins so holds an active checkpoint
 LEASE = "lease"
 SORTS = ("last_seen", "requests", "input", "tokens_saved", "compactions")
 MAX_SERIES_ENTRIES = 400
+# Of a conversation's points, the first and so many of the newest stay, and a fair sample of those between.
+NEWEST_POINTS = 100
 
 
 class StoreError(Exception):

@@ -15,6 +15,8 @@ from proxy.store.backends.sqlite import SqliteBackend
 from proxy.store.chains import Chains
 from proxy.store.checkpoints import Checkpoints
 from proxy.store.keyring import Keyring, local_secret
+from proxy.store.requests import Requests
+from proxy.store.spend import Spend
 from proxy.store.vault import FLUSH_SECONDS, Unavailable, Vault
 
 _DEFAULTS = Settings()
@@ -57,6 +59,7 @@ class Store:
         self.checkpoints = Checkpoints(self.vault, cache_bytes * 2 // 3)
         self.chains = Chains(self.vault, max(1, cache_bytes // 3))
         self.accounts = Accounts(self.vault)
+        self.requests, self.spend = Requests(self.vault), Spend(self.vault)
         self.size = 0
         self._tidy_seconds = min(_TIDY_SECONDS, retention / 4)
         self._upkeep: asyncio.Task[None] | None = None
@@ -87,7 +90,9 @@ class Store:
 
     async def flush(self) -> None:
         """Raises Unavailable."""
+        self.requests.flush()
         await self.checkpoints.flush()
+        await self.spend.flush()
         await self.accounts.flush()
         await self.vault.flush()
 
@@ -140,9 +145,9 @@ def check_settings(url: str, secret: str, other_secrets: Sequence[str]) -> None:
     """What can be judged without opening the store. Raises StoreError."""
     _parse_secrets(secret, other_secrets)
     if _is_redis(url := url.strip()):
-        from proxy.store.backends.redis_link import check_url
+        from proxy.store.backends.redis_url import RedisUrl
 
-        check_url(url)
+        RedisUrl.read(url)
     else:
         _sqlite_path(url)
 

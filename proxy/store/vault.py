@@ -132,11 +132,12 @@ class Vault:
             self.complain(f"a record cannot be read: {why}")
             return None
 
-    async def read(self, keys: Sequence[str]) -> list[bytes | None]:
+    async def read(self, keys: Sequence[str], patient: bool = False) -> list[bytes | None]:
         """Sealed values, queued ones included. Raises Unavailable."""
         queued = {key: self._queue[key].value for key in keys if key in self._queue}
         others = [key for key in keys if key not in queued]
-        stored = dict(zip(others, await self.ask(self.backend.read, others), strict=True)) if others else {}
+        values = await self.ask(self.backend.read, others, patient=patient) if others else []
+        stored = dict(zip(others, values, strict=True))
         return [queued.get(key) or stored.get(key) for key in keys]
 
     async def get(self, key: str, kind: type[T]) -> T | None:

@@ -1,4 +1,4 @@
-"""k8s/ on a real API server, and its containers' own commands run as processes. No image is built."""
+"""k8s/ on a real API server, and its containers' own commands run as processes."""
 
 import json
 import os

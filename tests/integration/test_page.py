@@ -8,10 +8,10 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.accounting.traffic import PRICED
-from tests.standin import Provider
+from tests.standin import Fault, Provider
 from tests.standin.items import assistant_message, text_of
 from tests.standin.replies import summary_reply
-from tests.support.agent import Agent
+from tests.support.agent import Agent, post
 from tests.support.process import PATIENCE
 from tests.support.serving import local_proxy
 
@@ -41,7 +41,8 @@ async def test_the_page_follows_a_conversation_from_nothing_with_no_reload():
         settings = {"context_window": 8000, "show_summaries": True, "prepare": False, "admin_token": "sesame"}
         proxy = await serving.enter_async_context(local_proxy(provider.url, config=PRICED, **settings))
         async with browsing(proxy, http_credentials={"username": "", "password": "sesame"}) as page:
-            await expect(page.locator("main")).to_contain_text("OPENAI_BASE_URL")
+            await expect(page.locator("main")).to_contain_text(f"OPENAI_BASE_URL={proxy.url}")
+            await expect(page.locator("main")).to_contain_text(f'openai_base_url="{proxy.url}"')
             agent = Agent(proxy.url, prompt_cache_key="fix/tests")
             await agent.run(16)
             await page.get_by_role("link", name="fix/tests").click()
@@ -50,15 +51,19 @@ async def test_the_page_follows_a_conversation_from_nothing_with_no_reload():
                 re.compile(r"Estimated net saving\s+.?\$\d")
             )
             await expect(page.locator(".lineage")).to_contain_text(re.compile(r"Tool results\d+"))
-            await page.locator("summary").click()
-            await expect(page.locator("details pre")).to_contain_text("PREVIOUSLY")
+            await page.locator(".lineage summary").click()
+            await expect(page.locator(".lineage details pre")).to_contain_text("PREVIOUSLY")
 
             while (await agent.step()).action != "compacted":
                 pass
             await expect(page.locator(".mark")).to_have_count(2)
-            await expect(page.locator("details")).to_have_count(2)
+            await expect(page.locator(".lineage details")).to_have_count(2)
             await expect(page.locator("details[open]")).to_have_count(1)
+            await page.get_by_role("button", name="Rebuild").click()
+            await expect(page.get_by_text("The next request will rebuild it.")).to_be_visible()
+            await expect(page.locator("#stale")).to_be_hidden()
             await serving.aclose()
+            await expect(page.get_by_role("alert")).to_contain_text("Stale")
             await expect(page.locator("#status")).to_contain_text("Not updating")
             await expect(page.locator(".mark")).to_have_count(2)
 
@@ -91,7 +96,7 @@ async def test_clients_text_stays_text_and_fits_the_screen_in_both_themes(theme,
             await expect(page.get_by_label("Search")).to_have_value(MARKUP)
             await check()
             await page.locator(".name a").click()
-            await expect(page.locator("details pre").first).to_contain_text(MARKUP)
+            await expect(page.locator(".lineage details pre").first).to_contain_text(MARKUP)
             await check()
 
             await page.goto(f"{proxy.admin_url}/?limit=1&sort=requests")
@@ -99,3 +104,45 @@ async def test_clients_text_stays_text_and_fits_the_screen_in_both_themes(theme,
             await expect(page.locator(".name a")).to_have_text("another")
             await page.goto(f"{proxy.admin_url}/conversations/nobody")
             await expect(page.locator("main")).to_contain_text("No conversation has this id")
+
+
+async def test_spend_failures_and_search_on_a_phone():
+    async with (
+        Provider() as provider,
+        local_proxy(provider.url, config=PRICED, team_header="x-team") as proxy,
+    ):
+        for label, steps in (("dear", 5), ("cheap", 1)):
+            await Agent(proxy.url, label, prompt_cache_key=label, headers={"x-team": MARKUP[:60]}).run(steps)
+        provider.faults.append(Fault("status", status=500))
+        failed = (await post(proxy.url, input="Hi")).headers["x-compaction-request-id"]
+        async with browsing(proxy, viewport={"width": 390, "height": 800}) as page:
+
+            async def assert_all_is_on_screen():
+                edges = await page.locator("td, dd, a, input, select").evaluate_all(
+                    "all => all.map(each => each.getBoundingClientRect().right)"
+                )
+                assert min(edges) > 0 and max(edges) <= 390 and not await page.locator("main img").count()
+
+            await page.goto(f"{proxy.admin_url}/?utm_source=x&sort=spend")
+            await expect(page.locator(".name a")).to_have_text(["dear", "cheap"])
+            await expect(page.locator('#conversations [data-name="Spent"]').first).to_contain_text("$")
+            await assert_all_is_on_screen()
+            own_id = (await page.locator(".name a").first.get_attribute("href")).rpartition("-")[2]
+            await page.get_by_label("Search").fill(own_id)
+            await page.get_by_label("Search").press("Enter")
+            await expect(page.locator(".name")).to_contain_text(["Matches its id"])
+
+            await page.evaluate("getSelection().selectAllChildren(document.querySelector('#totals'))")
+            await Agent(proxy.url, "Another.").step()
+            await expect(page.locator("#status")).to_contain_text("Paused")
+
+            await expect(page.locator("#failures")).to_contain_text("provider")
+            await page.get_by_role("link", name="Requests").click()
+            await page.get_by_label("Request id").fill(f" {failed} ")
+            await page.get_by_role("button").click()
+            await expect(page.locator("dl")).to_contain_text("upstream_error")
+            await assert_all_is_on_screen()
+            await page.get_by_role("link", name="Spend").click()
+            await expect(page.locator("#spend")).to_contain_text(MARKUP[:60])
+            await expect(page.locator("#cohorts")).to_contain_text("on")
+            await assert_all_is_on_screen()

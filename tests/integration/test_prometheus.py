@@ -134,7 +134,6 @@ async def test_every_panel_and_rule_has_data_and_is_right_across_replicas(tmp_pa
         for agent in everyone:
             await take_turns(replicas, agent, 2)
         await prometheus.catch_up()
-        before = len(provider.calls)
 
         # Every rare event happens between two scrapes, so its series begins above zero.
         for agent, steps in ((compacted, 40), (shadowed, 10), (capped, 16)):
@@ -165,7 +164,8 @@ async def test_every_panel_and_rule_has_data_and_is_right_across_replicas(tmp_pa
         assert (
             0 < await prometheus.shown("Compactions", team="capped") < await prometheus.shown("Compactions")
         )
-        spent = billed([each for each in provider.calls[before:] if each.accepted and each.output])
+        spent = billed([each for each in provider.calls if each.accepted and each.output])
+        assert spent == pytest.approx(totals["dollars"]["spent"], abs=1e-5)
         assert spent <= await prometheus.shown("Spend", model=MODEL) + 1e-6 <= 1.5 * spent
         assert await prometheus.shown("Spend", model="another") == 0
         hit_rate = totals["tokens"]["cached"] / totals["tokens"]["input"]

@@ -249,8 +249,20 @@ class RecordContract:
             await backend.add(
                 [AccountChange("id", {}, b"s", 1, {"points": some, "events": [b"e"]})], "w", batch
             )
-        assert await backend.series("id", "points") == entries[-MAX_SERIES_ENTRIES:]
+        points = await backend.series("id", "points")
+        assert (len(points), points[0], points[-100:]) == (MAX_SERIES_ENTRIES, entries[0], entries[-100:])
         assert await backend.series("id", "events") == [b"e", b"e"]
+
+    async def test_a_long_conversations_points_are_a_fair_sample(self, site):
+        backend = (await site.replica()).vault.backend
+        for batch in range(40):
+            points = [b"%d" % (batch * 50 + number) for number in range(50)]
+            await backend.add(
+                [AccountChange("id", {"requests": 50}, b"s", 1, {"points": points})], "w", batch + 1
+            )
+        kept = [int(point) for point in await backend.series("id", "points")]
+        assert kept == sorted(kept) and kept[0] == 0 and kept[-100:] == [*range(1900, 2000)]
+        assert all(sum(start <= point < start + 475 for point in kept) > 30 for start in range(0, 1900, 475))
 
     async def test_accounts_are_sorted_and_paged(self, site):
         backend = (await site.replica()).vault.backend

@@ -43,7 +43,7 @@ class Node:
             self.process = await asyncio.create_subprocess_exec(
                 "valkey-server", *map(str, self.options), stdin=DEVNULL, stdout=log, stderr=STDOUT
             )
-        await self.until(lambda size: True, "DBSIZE")
+        await self.until(bool, "PING")
 
     async def until(self, condition, *words):
         async with asyncio.timeout(PATIENCE):

@@ -52,6 +52,11 @@ def checkpoint_from(compaction: Compaction, draft: Draft, position: Position) ->
     report.images_retained = sum(item.images for item in draft.items)
     report.kept = dict(kept := _census(draft.items + draft.fresh))
     report.dropped = dict(_census(scene.past + scene.fresh) - kept)
+    sizes = {item.handle: len(item.raw) for item in scene.past + scene.fresh if item.handle}
+    shorter = [
+        item for item in draft.items if not item.is_whole and len(item.raw) < sizes.get(item.handle, 0)
+    ]
+    report.shortened = dict(_census(shorter))
     _set_lineage(compaction, base)
 
     # Where the provider counts fewer tokens than we do, its count bounds the saving.
@@ -81,6 +86,14 @@ def checkpoint_from(compaction: Compaction, draft: Draft, position: Position) ->
         notices=notices,
         prefix_tokens=position.prefix_tokens(compaction.turn.history) if notices else 0,
     )
+
+
+def as_sent_now(prepared: Checkpoint, tokens: int) -> Checkpoint:
+    """With the sizes of the request that brings it into force, which has grown since it was made."""
+    report = prepared.report
+    after = max(report.tokens_after, report.tokens_after + tokens - report.tokens_before)
+    grown = msgspec.structs.replace(report, tokens_before=tokens, tokens_after=after)
+    return msgspec.structs.replace(prepared, report=grown)
 
 
 def _set_lineage(compaction: Compaction, base: Checkpoint | None) -> None:

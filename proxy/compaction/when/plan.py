@@ -28,6 +28,10 @@ class Plan:
         return self.position.checkpoint
 
     @property
+    def action(self) -> str:
+        return "compacted" if self.compacted else "reused" if self.checkpoint else "none"
+
+    @property
     def generation(self) -> int:
         return self.checkpoint.report.generation if self.checkpoint else 0
 

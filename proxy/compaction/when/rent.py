@@ -181,6 +181,10 @@ def calls_in(kinds: bytes) -> int:
     return kinds.translate(_FROM_MODEL).count(_RESPONSE_START)
 
 
+def start_of_last_calls(kinds: bytes, count: int) -> int:
+    return len(kinds.translate(_FROM_MODEL).rsplit(_RESPONSE_START, count)[0])
+
+
 def _is_time_to_look(now: Situation, since: int) -> bool:
     """Every few calls, and ever more rarely while nothing comes of it.
 

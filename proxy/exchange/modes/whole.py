@@ -29,6 +29,10 @@ class WholeHistory:
             return self.attempt(request, await self.planned(request, demand))
         is_off = request.override == "off" and not request.resolved.previous_id
         plan = await self.matcher.match(request.turn, use_checkpoints=not is_off)
+        # Its client takes the history for short, and so will never compact it in time.
+        if request.turn.cohort == "drain" and plan.checkpoint and not request.is_dependent:
+            request.turn.may_trim = False
+            return await self.first(replace(request, is_dependent=True))
         if request.turn.cohort == "shadow" and request.turn.may_trim:
             plan = replace(plan, shadow=shadow_trims(request.turn, plan))
         return self.attempt(request, plan)

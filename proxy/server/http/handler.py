@@ -8,8 +8,9 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from proxy import faults
+from proxy import faults, tracing
 from proxy.accounting.books import Books
+from proxy.config import Config
 from proxy.exchange.admission import Admission, Ticket
 from proxy.exchange.caller import identify
 from proxy.exchange.chains.stored import Action, StoredResponse
@@ -17,6 +18,7 @@ from proxy.exchange.destination import find_destination
 from proxy.exchange.driver import Driver
 from proxy.exchange.exchange import Exchange
 from proxy.exchange.request import Arrival
+from proxy.exchange.spans import describe_request
 from proxy.exchange.steps import Attempt, Handling, PassingOn, Step
 from proxy.exchange.visit import Visit
 from proxy.responses.errors import Refusal
@@ -58,6 +60,17 @@ class Handler:
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
         config, is_socket = self.lifecycle.config, request.headers.get("Upgrade", "").lower() == "websocket"
         visit = Visit(self.books, "websocket" if is_socket else "http", config.policy.team)
+        with tracing.span("SERVER", request.headers) as span:
+            try:
+                return await self._serve(request, visit, config, is_socket)
+            finally:
+                record = visit.close()
+                if span:
+                    describe_request(span, record)
+
+    async def _serve(
+        self, request: web.BaseRequest, visit: Visit, config: Config, is_socket: bool
+    ) -> web.StreamResponse:
         try:
             with Ticket(self.admission) as ticket:
                 destination = find_destination(config, request.rel_url)
@@ -83,8 +96,6 @@ class Handler:
             return _refuse(
                 request, visit, Refusal(500, "proxy_error", "The proxy failed. Its log says where.")
             )
-        finally:
-            visit.close()
 
     async def _managed(
         self, request: web.BaseRequest, upstream: CallersUpstream, visit: Visit, ticket: Ticket
@@ -124,7 +135,7 @@ def _refuse(request: web.BaseRequest, visit: Visit, refusal: Refusal) -> web.Res
     visit.refused(refusal)
     if request.writer.output_size and request.transport:  # A reply has begun, so no other can follow.
         request.transport.close()
-    headers = {"Retry-After": "1"} if refusal.status == 503 else {}
+    headers = visit.header | ({"Retry-After": "1"} if refusal.status == 503 else {})
     response = web.Response(
         status=refusal.status, body=refusal.body(), headers=headers, content_type="application/json"
     )

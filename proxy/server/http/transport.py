@@ -36,7 +36,13 @@ class _Body:
     def __init__(self, reply: aiohttp.ClientResponse, is_read: bool) -> None:
         self.reply, self._content, self.has_ended = reply, reply.content, False
         encoding, pause = header_rules.encoding_of(reply.headers), header_rules.retry_after(reply.headers)
-        self.head = Head(reply.status, "body" if is_read else "unread", encoding, pause)
+        self.head = Head(
+            reply.status,
+            "body" if is_read else "unread",
+            encoding,
+            pause,
+            header_rules.request_id(reply.headers),
+        )
 
     def ready(self) -> bytes:
         # aiohttp would resume its parser once for each event that is waiting.

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 from typing import Literal, TypeVar
 
+import msgspec
 from aiohttp import WSMsgType, web
 
 from proxy.accounting.books import Books
@@ -42,7 +43,7 @@ class Connection:
         self.steering = Steering()
         self.other_frames = 0  # how many the client has sent that were no request
         self._books, self._tasks = books, tasks
-        self._counted_bytes = 0
+        self._counted_bytes = self._at_work = 0
 
     def new_visit(self) -> Visit:
         return Visit(self._books, "websocket", self.lifecycle.config.policy.team, "responses")
@@ -50,6 +51,29 @@ class Connection:
     def count_links(self) -> None:
         self.ticket.adjust(int(self.links.currsize) - self._counted_bytes)
         self._counted_bytes = int(self.links.currsize)
+
+    @contextlib.contextmanager
+    def at_work(self) -> Iterator[None]:
+        self._at_work += 1
+        self.wake()
+        try:
+            yield
+        finally:
+            self._at_work -= 1
+        if not self._at_work and self._counted_bytes:
+            self.ticket.offer(self._counted_bytes, self._forget_histories)
+
+    def wake(self) -> None:
+        self.ticket.withdraw_offer()
+
+    def _forget_histories(self) -> None:
+        """The provider still has them. At the limit, the client is asked to send its history again."""
+        for name, link in list(self.links.items()):
+            if link.is_upstream:
+                self.links[name] = msgspec.structs.replace(
+                    link, has_content=False, leading=None, input=b"", output=b""
+                )
+        self.count_links()
 
     async def to_upstream(self, data: bytes) -> None:
         await self.upstream.send_frame(data, WSMsgType.TEXT)

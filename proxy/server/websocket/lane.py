@@ -3,14 +3,16 @@
 import asyncio
 import dataclasses
 from collections import deque
+from typing import TYPE_CHECKING
 
 from aiohttp import WSCloseCode
 
-from proxy import faults
+from proxy import faults, tracing
 from proxy.exchange.caller import Caller
 from proxy.exchange.driver import Driver
 from proxy.exchange.exchange import Exchange
 from proxy.exchange.request import Arrival
+from proxy.exchange.spans import describe_request
 from proxy.exchange.steps import Answer
 from proxy.exchange.visit import Visit
 from proxy.history.outline import History
@@ -25,6 +27,9 @@ from proxy.responses.wire import as_list, as_object, as_text
 from proxy.server.websocket.connection import Connection
 from proxy.server.websocket.inbox import Frame, Inbox
 from proxy.server.websocket.transport import FrameTransport
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
 
 _MAX_WAITING_FRAMES = 1024
 _SUCCESSOR_SECONDS = 5
@@ -218,6 +223,10 @@ class Lane:
 
     async def _drive(self, arrival: Arrival, request: bytes, begun: bytes = b"") -> bool:
         """Returns whether the provider accepted it."""
+        with self._connection.at_work(), tracing.span("SERVER", self._connection.caller.received) as span:
+            return await self._driven(arrival, request, begun, span)
+
+    async def _driven(self, arrival: Arrival, request: bytes, begun: bytes, span: "Span | None") -> bool:
         connection, exchange, visit = self._connection, self._exchange, arrival.visit
         transport, shown_id = FrameTransport(connection, self, request, begun), ""
         try:
@@ -235,7 +244,9 @@ class Lane:
             visit.refused(refusal)
             await transport.break_off(refusal)
         finally:
-            visit.close()
+            record = visit.close()
+            if span:
+                describe_request(span, record)
             self.visit, self.is_in_flight, self.response_id = None, False, ""
             self.joined_id, self.is_cancelled = "", False
         tried, self._tried, self.has_unseen_input = self._tried, [], False

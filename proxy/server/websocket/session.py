@@ -67,8 +67,9 @@ class Sockets:
             is_managed = caller.destination.path.rstrip("/") == "/responses"
             if is_managed and _may_apply_checkpoints(self.lifecycle.config, caller):
                 client.headers["x-reasoning-included"] = "true"
+            client.headers.update(visit.header)
             await client.prepare(request)
-            visit.outcome = "ok"
+            visit.outcome, visit.status = "ok", 101
             connection = Connection(
                 provider,
                 ticket,
@@ -110,6 +111,7 @@ class _Session:
         finally:
             for task in (*tasks, *(lane.task for lane in self._lanes.values())):
                 task.cancel()
+            connection.wake()
         if code == WSCloseCode.ABNORMAL_CLOSURE:
             if request.transport:
                 request.transport.close()
@@ -129,6 +131,7 @@ class _Session:
 
     async def _dispatch(self, data: bytes) -> None:
         connection = self._connection
+        connection.wake()
         sent = await self._sockets.exchange.resolver.read(connection.caller, data)
         kind = name = previous_id = ""
         with contextlib.suppress(wire.Unreadable):

@@ -13,6 +13,7 @@ from proxy.compaction.records import Scope
 from proxy.store.backend import (
     FORMAT,
     MAX_SERIES_ENTRIES,
+    NEWEST_POINTS,
     SORTS,
     AccountChange,
     Record,
@@ -26,7 +27,9 @@ from proxy.store.backends.redis_link import Command, RedisLink
 
 _PREFIX = "cpx:"
 _ACCOUNT_PARTS = ("totals", "points", "events", "owns")
-_ADD = scripts.ADD % ", ".join(f"'{sort}'" for sort in ("_time", *SORTS[1:]))
+_ADD = scripts.ADD.replace("NEWEST", str(NEWEST_POINTS)) % ", ".join(
+    f"'{sort}'" for sort in ("_time", *SORTS[1:])
+)
 _ACCOUNTS_AT_ONCE = 16  # which leaves most connections to requests
 _KEYS_AT_ONCE = 500
 

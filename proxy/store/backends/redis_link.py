@@ -1,24 +1,26 @@
-"""The way to a Redis server or cluster: which it is, and how many commands go at once."""
+"""The way to a Redis server or cluster: how many commands go at once, and where after a failover."""
 
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 from typing import Any
 
-from redis.asyncio import ConnectionPool, Redis, RedisCluster
-from redis.asyncio.connection import parse_url
+from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import AuthenticationError, NoPermissionError, NoScriptError, RedisError, ResponseError
+from redis.exceptions import NoPermissionError, NoScriptError, RedisError
 
-from proxy.store.backend import StoreError
+from proxy.store.backends.redis_layout import Layout, Scout
+from proxy.store.backends.redis_url import RedisUrl
 
 Command = Sequence[str | bytes | float]
 
 # redis-py's pools fail when they are full, so commands wait their turn here instead.
 _COMMANDS_AT_ONCE = 64
+_DOUBT_SECONDS = 0.5
+_LOOK_SECONDS = 5
 _OPTIONS: dict[str, Any] = {
     "max_connections": 2 * _COMMANDS_AT_ONCE,
     # One retry, at once, replaces a connection that the server has closed.
@@ -31,65 +33,70 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def check_url(url: str) -> None:
-    """Raises StoreError, which never quotes the URL: it may hold a password."""
-    try:
-        if "host" not in parse_url(url):
-            raise ValueError
-        ConnectionPool.from_url(url).make_connection()  # type: ignore[no-untyped-call]
-    except (ValueError, TypeError, RedisError):
-        raise StoreError(
-            "store must be redis[s]://[USER:PASSWORD@]HOST[:PORT][/DB][?OPTION=VALUE], "
-            "with a percent-encoded password and only options that redis-py knows."
-        ) from None
-
-
 class RedisLink:
     def __init__(self, url: str) -> None:
-        check_url(url)
-        self._url = url
+        self._url = RedisUrl.read(url)
+        self._scout = Scout(self._url, _OPTIONS)
         self._client: Any = None
+        self._layout: Layout | None = None
+        self._following: asyncio.Task[None] | None = None
         self._turns = asyncio.Semaphore(_COMMANDS_AT_ONCE)
 
     async def connect(self) -> None:
         """With a new client: after an outage the old one's connections and map of nodes may be dead."""
         await self.close()
-        self._client = Redis.from_url(self._url, **_OPTIONS)
-        try:
-            # Unlike INFO, this is open to every user.
-            is_cluster = b"cluster" in await self._client.execute_command("HELLO")
-        except AuthenticationError as error:
-            raise StoreError("The store refused the user name or password in its URL.") from error
-        except ResponseError as error:
-            if "DB index" in str(error) or "SELECT" in str(error):
-                raise StoreError("The store has no database with the number in its URL.") from error
-            raise
-        if is_cluster:
-            await self.close()
-            # The URL's name stays the way in, even if every node's address changes.
-            self._client = RedisCluster.from_url(self._url, dynamic_startup_nodes=False, **_OPTIONS)
-            await self._client.initialize()
+        await self._move_to((await self._scout.look())[0])
 
     async def close(self) -> None:
-        if self._client:
-            with contextlib.suppress(RedisError):
-                await self._client.aclose()
+        if self._following:
+            self._following.cancel()
+        await _close(self._client)
+
+    async def _move_to(self, layout: Layout) -> None:
+        url = self._url.of_server(layout.entry)
+        client: Any = (RedisCluster if layout.primaries else Redis).from_url(url, **_OPTIONS)
+        try:
+            await client.initialize()
+            client, self._client, self._layout = self._client, client, layout
+        finally:
+            await _close(client)
+
+    async def _follow(self) -> None:
+        """One stalled node, or a primary that has been demoted, fails too few commands to be an outage."""
+        await asyncio.sleep(_DOUBT_SECONDS)
+        with contextlib.suppress(Exception):  # The commands that fail report the trouble.
+            async with asyncio.timeout(_LOOK_SECONDS):
+                if self._layout not in (layouts := await self._scout.look()):
+                    await self._move_to(layouts[0])
+
+    async def _in_turn(self, send: Callable[[], Awaitable[Any]]) -> Any:
+        try:
+            async with self._turns:
+                return await send()
+        except NoScriptError:
+            raise
+        except BaseException:  # A time-out arrives as a cancellation.
+            if not self._following or self._following.done():
+                self._following = asyncio.create_task(self._follow())
+            raise
 
     async def command(self, *words: str | bytes | float) -> Any:
-        async with self._turns:
-            return await self._client.execute_command(*words)
+        return await self._in_turn(lambda: self._client.execute_command(*words))
 
     async def commands(self, commands: Sequence[Command]) -> list[Any]:
         """In one round trip to each node, and not as a transaction."""
-        pipeline = self._client.pipeline(transaction=False)
-        for words in commands:
-            pipeline.execute_command(*words)
-        async with self._turns:
+
+        async def send() -> list[Any]:
+            pipeline = self._client.pipeline(transaction=False)
+            for words in commands:
+                pipeline.execute_command(*words)
             replies: list[Any] = await pipeline.execute(raise_on_error=False)
-        # redis-py's own raising would quote the command's arguments.
-        if error := next((reply for reply in replies if isinstance(reply, Exception)), None):
-            raise error
-        return replies
+            # redis-py's own raising would quote the command's arguments.
+            if error := next((reply for reply in replies if isinstance(reply, Exception)), None):
+                raise error
+            return replies
+
+        return list(await self._in_turn(send))
 
     async def script(self, text: str, keys: Command, arguments: Command) -> Any:
         try:
@@ -112,6 +119,12 @@ class RedisLink:
             return sum([(await node.execute_command("INFO", "memory"))["used_memory"] for node in nodes])
         except NoPermissionError:
             return 0
+
+
+async def _close(client: Any) -> None:
+    if client:
+        with contextlib.suppress(RedisError):
+            await client.aclose()
 
 
 @cache

@@ -80,7 +80,13 @@ if tonumber(redis.call('GET', KEYS[5]) or 0) < tonumber(ARGV[1]) then
     redis.call('HSET', KEYS[1], '_summary', ARGV[4], '_time', ARGV[5])
   end
   for i = 8, #ARGV do redis.call('RPUSH', i - 7 <= tonumber(ARGV[7]) and KEYS[2] or KEYS[3], ARGV[i]) end
-  for i = 2, 3 do redis.call('LTRIM', KEYS[i], -ARGV[3], -1) end
+  redis.call('LTRIM', KEYS[3], -ARGV[3], -1)
+  local older, seen = ARGV[3] - NEWEST, tonumber(redis.call('HGET', KEYS[1], 'requests') or 0) - NEWEST
+  for i = ARGV[3] + 1, redis.call('LLEN', KEYS[2]) do
+    local dice = tonumber(redis.sha1hex(KEYS[5] .. ARGV[1] .. ':' .. i):sub(1, 8), 16)
+    redis.call('LSET', KEYS[2], math.min(older, 1 + math.fmod(dice, math.max(seen - 1, older))), '')
+    redis.call('LREM', KEYS[2], 1, '')
+  end
   for i = 1, 4 do redis.call('PEXPIRE', KEYS[i], ARGV[2]) end
 end
 return redis.call('HMGET', KEYS[1], %s)

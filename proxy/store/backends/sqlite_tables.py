@@ -1,5 +1,6 @@
 """The SQLite schema and its statements. Every method blocks, and runs on the store's one thread."""
 
+import random
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from proxy.store.backend import (
     FORMAT,
     LEASE,
     MAX_SERIES_ENTRIES,
+    NEWEST_POINTS,
     SORTS,
     AccountChange,
     Record,
@@ -189,12 +191,24 @@ class Tables:
                 db.executemany(
                     "INSERT INTO series VALUES (NULL, ?, ?, ?)", [(change.id, name, e) for e in entries]
                 )
+                if name == "points":
+                    self._sample_points(change.id, counters.get("requests", 0))
                 newest = "SELECT id FROM series WHERE owner = :owner AND name = :name ORDER BY id DESC"
                 db.execute(
                     "DELETE FROM series WHERE owner = :owner AND name = :name "
                     f"AND id <= ({newest} LIMIT 1 OFFSET :keep)",
                     {"owner": change.id, "name": name, "keep": MAX_SERIES_ENTRIES},
                 )
+
+    def _sample_points(self, owner: str, requests: float) -> None:
+        query, older = (
+            "SELECT id FROM series WHERE owner = ? AND name = 'points' ORDER BY id",
+            MAX_SERIES_ENTRIES - NEWEST_POINTS,
+        )
+        ids = [row[0] for row in self._db.execute(query, (owner,))]
+        while len(ids) > MAX_SERIES_ENTRIES:
+            at = random.randrange(1, max(int(requests) - NEWEST_POINTS, older + 1))
+            self._db.execute("DELETE FROM series WHERE id = ?", (ids.pop(min(at, older)),))
 
     def accounts(self, sort: str, descending: bool, offset: int, limit: int) -> list[StoredAccount | None]:
         direction = "DESC" if descending else "ASC"

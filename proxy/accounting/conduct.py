@@ -1,0 +1,39 @@
+"""What a request shows of how its agent is doing, by which cohorts are compared."""
+
+from proxy.compaction.when.measure import Position
+from proxy.compaction.when.rent import RECENT_CALLS, start_of_last_calls
+from proxy.history.outline import History
+from proxy.responses import wire
+from proxy.responses.items import FROM_MODEL, Kind, is_reminder_text, text_of
+from proxy.responses.wire import Json, as_text
+
+_LEAST_ARGUMENT_CHARACTERS = 8  # `{}` says nothing of what is asked for
+
+
+def conduct(
+    history: History, position: Position, output: list[Json], *, is_chained: bool
+) -> dict[str, float]:
+    """`is_chained`: the provider holds a part of the history that we do not see."""
+    kinds, counters = history.outline.kinds, dict[str, float]()
+    if position.marked == len(kinds):  # The same request again.
+        return counters
+    answered = max(map(kinds.rfind, FROM_MODEL))
+    if answered < 0 and not is_chained:
+        counters["conversations"] = 1
+    message = kinds.find(Kind.USER, answered + 1)
+    if message >= 0 and not is_reminder_text(text_of(history.value(message))):
+        counters["turns"] = 1
+    if repeated := _repeated_calls(history, position, output):
+        counters["repeated_calls"] = repeated
+    return counters
+
+
+def _repeated_calls(history: History, position: Position, output: list[Json]) -> int:
+    """Those that were made before a cut, or so long ago that a cut could have reached them."""
+    arguments = [as_text(item.get("arguments") or item.get("input")) for item in output]
+    if not (wanted := [wire.dumps(each) for each in arguments if len(each) >= _LEAST_ARGUMENT_CHARACTERS]):
+        return 0
+    old = max(start_of_last_calls(history.outline.kinds, RECENT_CALLS), position.covered)
+    return (
+        sum(history.body.data.find(each, 0, history.body.ends[old - 1]) >= 0 for each in wanted) if old else 0
+    )
