@@ -26,7 +26,9 @@ class Traffic:
 
     def __init__(self, provider, proxies):
         self.provider, self.proxies = provider, proxies
-        self.agents = [Agent("", f"Task {number}.", tokens=400) for number in range(8)]
+        self.agents = [
+            Agent("", f"Task {number}.", tokens=400, prompt_cache_key=str(number)) for number in range(8)
+        ]
         self._turns = itertools.cycle(proxies)
 
     async def rounds(self, count):

@@ -31,7 +31,8 @@ async def test_the_example_gateway(tmp_path):
             f"{name}_temp_path {tmp_path};" for name in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         )
         (config := tmp_path / "nginx.conf").write_text(
-            f"daemon off; master_process off; pid {tmp_path}/pid; events {{}} http {{ access_log off; {folders}\n{server} }}"
+            f"daemon off; master_process off; pid {tmp_path}/pid; events {{}} "
+            f"http {{ access_log off; {folders}\n{server} }}"
         )
 
         async def turns_strangers_away():
