@@ -3,9 +3,11 @@
 import time
 from collections import OrderedDict
 from collections.abc import Mapping
+from functools import partial
 
 from proxy import faults
 from proxy.accounting import journal
+from proxy.accounting.backlog import Backlog
 from proxy.accounting.bill import Entry, baseline_compaction_cost, request_counters
 from proxy.accounting.metrics import Metrics
 from proxy.accounting.prices import cost, prices_of
@@ -53,7 +55,9 @@ _TRANSFORMATIONS = frozenset(
 class Books:
     def __init__(self, store: Store, tasks: Tasks) -> None:
         self.metrics = metrics = Metrics()
-        self.totals: dict[str, float] = dict.fromkeys([*_METRICS, *_ONLY_IN_ACCOUNTS], 0)  # since start
+        self.backlog = Backlog()
+        store.before_flush = self.backlog.catch_up
+        self._totals: dict[str, float] = dict.fromkeys([*_METRICS, *_ONLY_IN_ACCOUNTS], 0)  # since start
         self._accounts = store.accounts
         self._spending = Spending(store.vault, tasks)
         self._store, self._active, self._draining = store, _Recent(), _Recent()
@@ -64,7 +68,13 @@ class Books:
         metrics.watch("active_conversations", self._active.count)
         metrics.watch("draining_conversations", self._draining.count)
 
+    @property
+    def totals(self) -> dict[str, float]:
+        self.backlog.catch_up()
+        return self._totals
+
     def who(self, model: str, team: str, cohort: str, *, accepted: bool = False) -> Who:
+        self.backlog.catch_up()
         who = (self.metrics.model_label(model, accepted=accepted), self.metrics.team_label(team), cohort)
         if accepted and who not in self._declared:
             self._declared.add(who)
@@ -87,7 +97,18 @@ class Books:
         models: Mapping[str, Model],
         conduct: Mapping[str, float] | None = None,
     ) -> None:
-        metrics, now = self.metrics, time.time()
+        self.backlog.add(partial(self._answered, time.time(), entry, usage, withheld, models, conduct or {}))
+
+    def _answered(
+        self,
+        now: float,
+        entry: Entry,
+        usage: Usage,
+        withheld: list[str],
+        models: Mapping[str, Model],
+        conduct: Mapping[str, float],
+    ) -> None:
+        metrics = self.metrics
         who = self.who(entry.model, entry.team, entry.cohort, accepted=True)
         point = Point(
             now,
@@ -111,8 +132,7 @@ class Books:
             who,
             entry.account,
             summary,
-            request_counters(entry, usage, prices_of(entry.model, models, entry.upstream))
-            | dict(conduct or {}),
+            request_counters(entry, usage, prices_of(entry.model, models, entry.upstream)) | dict(conduct),
         )
         metrics.observe("context_tokens", who, usage.input)
         metrics.observe("context_utilisation_ratio", who, usage.input / entry.context_window)
@@ -254,7 +274,7 @@ class Books:
             self._store.spend.note(spender, counters)
         for name, amount in counters.items():
             if amount:
-                self.totals[name] += amount
+                self._totals[name] += amount
                 if metric := _METRICS.get(name):
                     self.metrics.add(metric[0], who + metric[1], amount)
 

@@ -35,6 +35,7 @@ def admin_app(proxy: App, base_url: Callable[[], str], *, is_simulated: bool = F
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        proxy.books.backlog.catch_up()
         try:
             if request.path not in _OPEN_PATHS:
                 check_access(settings, request)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import uvloop
-from aiohttp import web
+from aiohttp import http_writer, web
 
 from proxy import catalog, faults, tracing
 from proxy.accounting.metrics import VERSION
@@ -45,6 +45,9 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
     # A thread that parses or counts then holds up other requests for half a millisecond, not five.
     sys.setswitchinterval(0.0005)
     _keep_freed_pages()
+    # aiohttp copies each body onto its headers, to avoid a fault of asyncio's own loop.
+    http_writer.SKIP_WRITELINES = False
+    gc.set_threshold(10_000)  # A request makes hundreds of objects, and frees them itself.
     return uvloop.run(main)
 
 

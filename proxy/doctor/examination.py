@@ -124,7 +124,7 @@ class Examination:
             )
             reply = await client.post(client.request(rehearsal.history()))
         await app.path.tasks.finish(1)
-        await app.store.accounts.flush()
+        await app.store.flush()
         events = await app.store.accounts.events(account := caller.account("doctor"))
         summary = ""
         for event in filter(lambda event: event.fingerprint, events):

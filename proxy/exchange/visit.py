@@ -2,16 +2,20 @@
 
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING
 
 from proxy.accounting.books import Books
+from proxy.exchange.spans import describe_request
 from proxy.responses.errors import FirstAnswer, Refusal
 from proxy.responses.reply import Reply, Usage
 from proxy.responses.wire import Json
 from proxy.store.requests import RequestRecord
 
 if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
     from proxy.exchange.steps import Attempt
 
 _BY_STATUS = {426: "refused", 500: "proxy_error", 502: "unreachable", 503: "overloaded", 504: "unreachable"}
@@ -92,9 +96,18 @@ class Visit:
         named: Json = {} if is_theirs else {"request_id": self.id}
         refusal.error = refusal.error | named
 
-    def close(self) -> RequestRecord:
+    def close(self, span: "Span | None" = None) -> None:
+        ended = perf_counter(), time.time()
+        if span:
+            describe_request(span, self._book(*ended))
+        elif self.outcome == "ok":
+            self.books.backlog.add(partial(self._book, *ended))
+        else:
+            self._book(*ended)
+
+    def _book(self, now: float, clock: float) -> RequestRecord:
         metrics, who = self.books.metrics, self.books.who(self.model, self.team, self.cohort)
-        now, first_byte = perf_counter(), max(0, self.answered_at - self.forwarded_at)
+        first_byte = max(0, self.answered_at - self.forwarded_at)
         metrics.add("requests", (*who, self.route, self.transport, self.outcome))
         if self.stalled:
             metrics.observe("stall_seconds", who, self.stalled)
@@ -104,7 +117,7 @@ class Visit:
             metrics.observe("upstream_seconds", who, now - self.forwarded_at)
         record = RequestRecord(
             id=self.id,
-            time=time.time(),
+            time=clock,
             route=self.route,
             transport=self.transport,
             status=self.status,

@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from proxy import faults
@@ -61,6 +61,7 @@ class Store:
         self.accounts = Accounts(self.vault)
         self.requests, self.spend = Requests(self.vault), Spend(self.vault)
         self.size = 0
+        self.before_flush: Callable[[], None] = lambda: None
         self._tidy_seconds = min(_TIDY_SECONDS, retention / 4)
         self._upkeep: asyncio.Task[None] | None = None
 
@@ -90,6 +91,7 @@ class Store:
 
     async def flush(self) -> None:
         """Raises Unavailable."""
+        self.before_flush()
         self.requests.flush()
         await self.checkpoints.flush()
         await self.spend.flush()

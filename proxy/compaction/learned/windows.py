@@ -43,9 +43,9 @@ class Windows:
     async def of(self, turn: Turn, model: str, *, is_side_call: bool = False) -> Window:
         """Where output counts against the window, a request's own cap on it is left out."""
         key = (turn.scope.tenant, model)  # a tenant belongs to one upstream
-        if not _configured(turn, model) and key not in self._looked_up:
-            self._looked_up[key] = await self._look_up(turn, model)
-        window = self._known(turn, model)
+        if not (window := _configured(turn, model) or self._looked_up.get(key)):
+            window = self._looked_up[key] = await self._look_up(turn, model)
+        window = self._corrected(key, window)
         if is_side_call or key not in self._shares_output:
             return window
         room = window.tokens - _output_cap(turn)
@@ -80,7 +80,9 @@ class Windows:
 
     def _known(self, turn: Turn, model: str) -> Window:
         key = (turn.scope.tenant, model)
-        window = _configured(turn, model) or self._looked_up.get(key, _ASSUMED)
+        return self._corrected(key, _configured(turn, model) or self._looked_up.get(key, _ASSUMED))
+
+    def _corrected(self, key: tuple[str, str], window: Window) -> Window:
         learned = self._learned.get(key)
         # A stated window may also raise a mere assumption.
         if learned and (learned < window.tokens or window.source == "assumed"):

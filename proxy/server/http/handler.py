@@ -18,7 +18,6 @@ from proxy.exchange.destination import find_destination
 from proxy.exchange.driver import Driver
 from proxy.exchange.exchange import Exchange
 from proxy.exchange.request import Arrival
-from proxy.exchange.spans import describe_request
 from proxy.exchange.steps import Attempt, Handling, PassingOn, Step
 from proxy.exchange.visit import Visit
 from proxy.responses.errors import Refusal
@@ -64,9 +63,7 @@ class Handler:
             try:
                 return await self._serve(request, visit, config, is_socket)
             finally:
-                record = visit.close()
-                if span:
-                    describe_request(span, record)
+                visit.close(span)
 
     async def _serve(
         self, request: web.BaseRequest, visit: Visit, config: Config, is_socket: bool

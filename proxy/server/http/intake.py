@@ -49,10 +49,11 @@ async def invite_body(request: web.BaseRequest, admission: Admission) -> None:
 
 async def _read(request: web.BaseRequest, admission: Admission, ticket: Ticket, seconds: float) -> bytes:
     admission.check_room(request.content_length or 0)
-    content, chunks = request.content, []
+    content, chunks, is_sized = request.content, [], request.content_length is not None
     try:
         async with asyncio.timeout(seconds):
-            while chunk := await content.readany():
+            # `readany` joins what is waiting, which for a body of known length would be a second copy.
+            while chunk := (await content.readchunk())[0] if is_sized else await content.readany():
                 admission.check_size(ticket.bytes + len(chunk))
                 ticket.take(len(chunk))
                 chunks.append(chunk)

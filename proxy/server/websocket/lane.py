@@ -12,7 +12,6 @@ from proxy.exchange.caller import Caller
 from proxy.exchange.driver import Driver
 from proxy.exchange.exchange import Exchange
 from proxy.exchange.request import Arrival
-from proxy.exchange.spans import describe_request
 from proxy.exchange.steps import Answer
 from proxy.exchange.visit import Visit
 from proxy.history.outline import History
@@ -244,9 +243,7 @@ class Lane:
             visit.refused(refusal)
             await transport.break_off(refusal)
         finally:
-            record = visit.close()
-            if span:
-                describe_request(span, record)
+            visit.close(span)
             self.visit, self.is_in_flight, self.response_id = None, False, ""
             self.joined_id, self.is_cancelled = "", False
         tried, self._tried, self.has_unseen_input = self._tried, [], False
