@@ -1,5 +1,7 @@
 """Logs, as readable lines or as JSON. Neither form can be broken by a client's text."""
 
+import asyncio
+import contextlib
 import json
 import logging
 from datetime import UTC, datetime
@@ -24,12 +26,33 @@ class _Formatter(logging.Formatter):
         return f"{time} {record.levelname:<7} {printable(message)}"
 
 
+class _Handler(logging.Handler):
+    """Requests are logged in batches, and a batch takes one write."""
+
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__()
+        self._stream, self._lines = stream, list[str]()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append(f"{self.format(record)}\n")
+        if getattr(record, "fields", {}).get("outcome") != "ok":
+            self.flush()
+        elif len(self._lines) == 1:
+            asyncio.get_running_loop().call_soon(self.flush)
+
+    def flush(self) -> None:
+        lines, self._lines = self._lines, []
+        with contextlib.suppress(OSError, ValueError):  # A log that is full or closed must end no request.
+            self._stream.write("".join(lines))
+            self._stream.flush()
+
+
 def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def configure(log_format: str, level: str, stream: TextIO) -> None:
-    handler = logging.StreamHandler(stream)
+    handler = _Handler(stream)
     handler.setFormatter(_Formatter(log_format == "json"))
     if log_format == "text" and level != "debug":
         # For a reader, the line that ends a compaction says everything.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from proxy import faults
 
-_SECONDS = 0.1
+_SECONDS = 0.2
 
 
 class Backlog:

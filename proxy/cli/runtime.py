@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import errno
 import gc
 import logging
@@ -31,7 +30,6 @@ _MAX_HEADER_BYTES = 65_536
 _IDLE_SECONDS = 650  # longer than load balancers keep a connection, so that it is they who close it
 _UPKEEP_SECONDS = 1
 _CLOSING_SECONDS = 0.5
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(slots=True)
@@ -44,18 +42,10 @@ class Listening:
 def run_loop(main: Coroutine[Any, Any, T]) -> T:
     # A thread that parses or counts then holds up other requests for half a millisecond, not five.
     sys.setswitchinterval(0.0005)
-    _keep_freed_pages()
     # aiohttp copies each body onto its headers, to avoid a fault of asyncio's own loop.
     http_writer.SKIP_WRITELINES = False
     gc.set_threshold(10_000)  # A request makes hundreds of objects, and frees them itself.
     return uvloop.run(main)
-
-
-def _keep_freed_pages() -> None:
-    """Left to itself, glibc hands each body's memory back, and the next body pays to fault it in."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 8 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 
 
 @contextlib.asynccontextmanager
