@@ -10,6 +10,7 @@ import click
 import msgspec
 
 from proxy.cli.options import configuration
+from proxy.cli.run import without_proxy_for_loopback
 from proxy.cli.runtime import running
 from proxy.compaction.policy import Policy
 from proxy.config import DEFAULT_UPSTREAM, Config, ConfigError
@@ -29,7 +30,7 @@ async def doctor(path: str | None, flags: dict[str, Any], model: str, as_json: b
     if not (key.isascii() and key.isprintable()):
         raise ConfigError("OPENAI_API_KEY holds a character that no key has, such as a line break.")
     # The proxy under examination is on loopback, and no outbound proxy may stand before it.
-    os.environ["no_proxy"] = f"{os.environ.get('no_proxy') or os.environ.get('NO_PROXY', '')},127.0.0.1"
+    os.environ |= without_proxy_for_loopback(os.environ)
 
     def tell(finding: Finding) -> None:
         """A provider may quote the key, so it goes before the text is shortened."""

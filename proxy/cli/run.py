@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 
 from proxy.cli import parting
 from proxy.cli.commands import pointed_at
@@ -62,9 +63,13 @@ def _say(*lines: str) -> None:
 def _environment() -> dict[str, str]:
     """Without our secrets, and with no outbound proxy between the command and us."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}
+    return environment | without_proxy_for_loopback(environment)
+
+
+def without_proxy_for_loopback(environment: Mapping[str, str]) -> dict[str, str]:
     exempt = environment.get("no_proxy") or environment.get("NO_PROXY", "")
     exempt = exempt if exempt == "*" else f"{exempt},127.0.0.1".lstrip(",")
-    return environment | {"NO_PROXY": exempt, "no_proxy": exempt}
+    return {"NO_PROXY": exempt, "no_proxy": exempt}
 
 
 async def _pass_on(signals: asyncio.Queue[int], process: subprocess.Popen[bytes]) -> None:

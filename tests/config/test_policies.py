@@ -117,10 +117,8 @@ async def test_outside_mode_on_a_request_is_untouched_and_no_model_is_called(pro
             assert (await proxy.metric(name) > 0) == (mode == "shadow")
 
 
-@pytest.mark.parametrize(
-    "change", [{"mode": "shadow"}, {"mode": "drain"}, {"mode": "off"}, {"percent": 0}], ids=str
-)
-async def test_a_conversation_that_leaves_mode_on_drains(provider, tmp_path, change):
+@pytest.mark.parametrize("change", [{"mode": "shadow"}, {"mode": "off"}, {"percent": 0}], ids=str)
+async def test_a_conversation_that_leaves_mode_on_keeps_its_checkpoint(provider, tmp_path, change):
     async with local_proxy(provider.url, tmp_path, BASE) as proxy:
         agent = Agent(proxy.url, tokens=1000)
         assert [result.action for result in await agent.run(9)].count("compacted") == 1

@@ -61,6 +61,8 @@ class Scraped:
 
 
 class ProxyProcess(Scraped):
+    command = COMMAND
+
     def __init__(self, upstream_url, tmp_path, *args, env=None, config=None, store=None):
         self.port = self.admin_port = free_port()
         while self.admin_port == self.port:
@@ -100,7 +102,7 @@ class ProxyProcess(Scraped):
     async def start(self):
         with self._log_path.open("ab") as log:
             self._process = await asyncio.create_subprocess_exec(
-                COMMAND,
+                self.command,
                 "serve",
                 *map(str, self.args),
                 env=self.env,

@@ -240,6 +240,8 @@ class Tables:
     def expire(self, retention_seconds: float, max_bytes: int) -> int:
         """Returns how many checkpoints and leases went."""
         removed = self._remove_unused_since(time.time() - retention_seconds)
+        if self.size() > max_bytes:  # The records of requests are worth less than any checkpoint.
+            self._db.execute("DELETE FROM records WHERE key BETWEEN 'requests:' AND 'requests;'")
         while self.size() > max_bytes:
             rows = self._db.execute(f"SELECT count(*) FROM ({_AGES})").fetchone()[0]
             if not rows:
