@@ -28,7 +28,7 @@ def proxies_with(name, folder):
     command = shlex.join([sys.executable, "-m", "tests.stress.breaks", name])
     launcher.write_text(f'#!/bin/sh\ncd {shlex.quote(str(ROOT))} && exec {command} "$@"\n')
     launcher.chmod(0o700)
-    with mock.patch("tests.support.process.COMMAND", str(launcher)):
+    with mock.patch("tests.support.process.ProxyProcess.command", str(launcher)):
         yield
 
 
