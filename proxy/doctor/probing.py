@@ -44,6 +44,7 @@ class Prober:
         headers = CIMultiDict(
             self.headers | {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         )
+        headers["Connection"] = "close"  # llama.cpp drops a connection after a stream, unannounced.
         url = self.caller.destination.url(route)
         try:
             async with (
