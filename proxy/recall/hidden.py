@@ -15,6 +15,12 @@ def is_recall(item: Json) -> bool:
     return item.get("name") == RECALL_TOOL and item.get("type") == "function_call"
 
 
+def ends_in_recall(items: list[Json]) -> bool:
+    """Whether a recall among them has no result."""
+    answered = {pair_key(item) for item in items if type_of(item) == "function_call_output"}
+    return any(is_recall(item) and pair_key(item) not in answered for item in items)
+
+
 def result_for(call_id: str, output: str | list[Json]) -> Json:
     return {"type": "function_call_output", "call_id": call_id, "output": output}
 

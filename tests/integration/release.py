@@ -1,6 +1,5 @@
 """The last release, which `.ci/install-programs` builds from this repository's history."""
 
-
 from tests.integration.programs import TOOLS
 from tests.support.process import ProxyProcess
 

@@ -102,6 +102,9 @@ async def test_the_release_opens_a_sqlite_file_that_we_are_using_and_shares_its_
 
 
 async def test_in_a_rolling_upgrade_the_release_never_offers_a_tool_that_it_would_not_answer(tmp_path):
+    async def is_idle():
+        return not await proxy.metric("compactions_running")
+
     flags = (*WINDOW, "--strategy", "summary")
     async with (
         Provider(window=8000, reply=(model := Model())) as provider,
@@ -117,6 +120,7 @@ async def test_in_a_rolling_upgrade_the_release_never_offers_a_tool_that_it_woul
             if TOOL in declared_tools(provider.client_calls[-1]):
                 model.then([recall()], lambda call: [*quoting(call), function_call("read")])
                 assert text_of((await agent.step()).output[0]) == FACT
+            await eventually(is_idle)  # A summary that ours is preparing does declare the tool.
             agent.url, before = release.url, len(provider.calls)
             await agent.run(4)
             assert not any(TOOL.encode() in call.raw for call in provider.calls[before:])

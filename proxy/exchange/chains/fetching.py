@@ -8,8 +8,10 @@ from cachetools import TTLCache
 from proxy.compaction.ports import Turn
 from proxy.compaction.prompts import RECALL_OFFER
 from proxy.exchange.ports import Upstream
-from proxy.recall.hidden import without_trace
+from proxy.history.outline import History
+from proxy.recall.hidden import ends_in_recall, without_trace
 from proxy.responses import wire
+from proxy.responses.items import Kind, pair_key, type_of
 from proxy.responses.wire import Json, as_list, as_object, as_text
 from proxy.store.chains import Chain, Link
 
@@ -17,6 +19,10 @@ _FETCH_SECONDS = 60
 _RETRY_SECONDS = 600
 _MAX_ITEMS = 20_000
 _IMAGES = "include[]=message.input_image.image_url&include[]=computer_call_output.output.image_url"
+_STAND_INS: dict[str, Json] = {
+    "function_call_output": {"type": "function_call", "arguments": "{}"},
+    "custom_tool_call_output": {"type": "custom_tool_call", "input": ""},
+}
 _PAGE = f"order=asc&limit=100&{_IMAGES}"
 
 
@@ -38,12 +44,27 @@ class Fetcher:
         except TimeoutError:
             items = []
         ours = without_trace(items, RECALL_OFFER, is_input=True) if turn.may_recall else items
-        run = wire.join(map(wire.dumps, ours))
+        is_cut_short = turn.may_recall and ends_in_recall(items)
+        run = wire.join(map(wire.dumps, ours + (_lost_calls(ours, turn.history) if is_cut_short else [])))
         if not 0 < len(run) <= self._max_bytes:
             self._unfetchable[turn.scope.conversation] = True
             return None
         # The provider's copy cannot serve if it holds what we have taken out.
         return Chain(Link(id=response_id, label=turn.label, is_upstream=len(ours) == len(items)), [run])
+
+
+def _lost_calls(known: list[Json], delta: History) -> list[Json]:
+    """A joined response goes by its first hop's id, and only our lost record led on to the later hops.
+
+    The calls that they made are gone, but the client's results are valid only after a call.
+    """
+    called = set(map(pair_key, known))
+    results = [delta.value(at) for at, kind in enumerate(delta.outline.kinds) if kind == Kind.RESULT]
+    return [
+        _STAND_INS[type_of(result)] | {"call_id": pair_key(result), "name": "unrecorded_call"}
+        for result in results
+        if type_of(result) in _STAND_INS and pair_key(result) not in called
+    ]
 
 
 def route_of(response_id: str) -> str:

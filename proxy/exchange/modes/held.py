@@ -24,6 +24,8 @@ from proxy.responses.body import read_body
 from proxy.responses.errors import ProviderError, Refusal
 from proxy.store.chains import Chains
 
+_LOST_HOPS = Cause("lost_hops")  # The chain may end in a response with a recall, whose record is gone.
+
 
 @dataclass(slots=True, frozen=True)
 class HeldHistory:
@@ -51,12 +53,18 @@ class HeldHistory:
         return await self._asking_the_provider(request, plan, has_overflowed)
 
     async def learn(self, managed: Managed, error: ProviderError) -> Cause | None:
+        resolved = managed.request.resolved
         if not error.overflow:
-            return None
+            is_unpaired = error.status == 400 and "tool" in error.message.lower()
+            return _LOST_HOPS if is_unpaired and resolved.previous_id and not resolved.parent else None
         self.windows.refused(managed.request.turn, managed.request.turn.model, error.overflow, None)
         return Cause(OVERFLOW)
 
     async def again(self, managed: Managed, cause: Cause) -> Attempt | Request | None:
+        if cause is _LOST_HOPS:
+            fetched = await self._fetched(managed.request)
+            parent = fetched.resolved.parent if fetched else None
+            return fetched if parent and not parent.is_upstream else None
         if managed.request.asked or not managed.request.may_compact:
             return None
         step = await self.first(managed.request, has_overflowed=True)
