@@ -1,6 +1,6 @@
 """Every word that the proxy puts in front of a model."""
 
-from proxy.responses.items import NOTICE_MARKER, RECALL_TOOL, SUMMARY_MARKER
+from proxy.responses.items import NOTICE_MARKER, RECALL_TOOL, SET_ASIDE_AGAIN, SUMMARY_MARKER
 
 HEADING = "CONTEXT CHECKPOINT SUMMARY"
 SECTIONS = ("PREVIOUSLY", "PARKED TASKS", "CURRENT TASK")
@@ -93,7 +93,7 @@ def notice(*texts: str) -> str:
 def masked_output(handle: int, tokens: int, *, can_recall: bool) -> str:
     if not can_recall:
         return MASKED_OUTPUT
-    return f"[#{handle} set aside: tool output, {tokens:,} tokens]" if handle else "[Set aside again.]"
+    return f"[#{handle} set aside: tool output, {tokens:,} tokens]" if handle else SET_ASIDE_AGAIN
 
 
 def masked_media(handle: int) -> str:

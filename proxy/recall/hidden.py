@@ -5,7 +5,7 @@ from blake3 import blake3
 from proxy.history.outline import History
 from proxy.recall.recalled import MARKER
 from proxy.responses import wire
-from proxy.responses.items import RECALL_TOOL, Kind, names_recall, pair_key, text_of, type_of
+from proxy.responses.items import RECALL_TOOL, SET_ASIDE_AGAIN, Kind, names_recall, pair_key, text_of, type_of
 from proxy.responses.wire import Json, as_list, as_object, as_text
 
 Signature = tuple[tuple[str, bytes], ...]
@@ -82,7 +82,8 @@ def without_id(item: Json) -> Json:
 
 
 def _is_result(item: Json) -> bool:
-    return item.get("type") == "function_call_output" and text_of(item).startswith(MARKER)
+    """By its text, because a page of a list may begin after the call."""
+    return item.get("type") == "function_call_output" and text_of(item).startswith((MARKER, SET_ASIDE_AGAIN))
 
 
 def _is_declaration(item: Json) -> bool:

@@ -28,6 +28,7 @@ HANDOFFS = frozenset({Kind.SUMMARY, Kind.COMPACTION})
 
 SUMMARY_MARKER = "<context_checkpoint>"
 NOTICE_MARKER = "<context_notice>"
+SET_ASIDE_AGAIN = "[Set aside again.]"  # in place of an old recall's result
 SEALED_MARKER = "compaction-proxy."
 RECALL_TOOL = "compaction_recall"
 _SUMMARY_OPENINGS = (SUMMARY_MARKER, "Another language model started to solve this problem")

@@ -225,3 +225,17 @@ async def test_a_chain_goes_on_when_the_record_of_its_joined_response_is_lost(
         await client.step()
         assert provider.client_calls[-1].input[-1] == new[-1]
         await client.run(12)
+
+
+async def test_a_chain_whose_recall_was_set_aside_goes_on_when_its_record_is_lost(start, provider, model):
+    async with Client(await start(strategy="mask"), "streamed chain") as client:
+        await client.forget()
+        model.then([recall()], [function_call("read")])
+        for _ in range(40):
+            await client.step()
+            if b"[Set aside again.]" in provider.client_calls[-1].raw:
+                break
+        assert b"[Set aside again.]" in provider.client_calls[-1].raw
+        client.rig = await start(strategy="mask")  # with a store of its own
+        await client.run(20)
+        assert b"[Set aside again.]" not in provider.client_calls[-1].raw

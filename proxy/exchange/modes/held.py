@@ -113,5 +113,6 @@ class HeldHistory:
             results = [wire.dumps(result_for(call_id, unavailable)) for call_id in resolved.parent.open_calls]
             items = wire.join([*results, items_of(sent.raw("input"))])
             body = splicing.after_last_hop(sent, resolved.parent.hops[-1], items)
-            editor = Amendment(resolved.previous_id)
+            if resolved.parent.hops[-1] != resolved.previous_id:
+                editor = Amendment(resolved.previous_id)
         return Attempt(body, editor, self.holding.seconds(request, plan), managed)
