@@ -46,11 +46,13 @@ class Follower:
         known = {(c.id, c.fingerprint) for c in (*found.active, *found.prepared, *found.hidden)}
         floor = history.count_at(found.active[0].fingerprint) if found.active else 0
 
-        async def news(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+        async def news(checkpoints: list[Checkpoint], least: int) -> list[Checkpoint]:
             each = [await asyncio.to_thread(moved, c, trail, change, history) for c in checkpoints]
-            return [c for c in each if c.covered >= floor and (c.id, c.fingerprint) not in known]
+            return [c for c in each if c.covered >= least and (c.id, c.fingerprint) not in known]
 
-        active, prepared, hidden = await news(old.active), await news(old.prepared), await news(old.hidden)
+        # One that covers no more than this history's own may be a fork's, and has nothing to add.
+        active, prepared = await news(old.active, floor + 1), await news(old.prepared, floor + 1)
+        hidden = await news(old.hidden, floor)
         for steps in hidden:
             await store.save_hidden(scope, steps)
         for checkpoint in prepared + active:

@@ -244,3 +244,19 @@ async def test_a_branch_is_not_taken_for_a_pruned_copy_of_its_fork(provider, sta
     theirs = handoffs(rig.sent)
     while (await agent.step()).action != "compacted":
         assert handoffs(rig.sent) != theirs
+
+
+async def test_a_branch_keeps_its_own_checkpoint_when_its_fork_has_one_that_covers_as_much(provider, start):
+    rig = await start()
+    agent, fork = Editor(rig.url, plain), Editor(rig.url, plain)
+    while not await rig.compactions():
+        fork.history, fork.new = list(agent.history), list(agent.new)
+        await agent.step()
+    ours = handoffs(rig.sent)
+    fork.history = with_outputs(fork.history, places(fork.history)[:1], lambda item: words(600, "fork"))
+    assert (await fork.step()).action == "compacted" and handoffs(rig.sent) != ours
+    await rig.restart()  # Like another replica, it has not seen the branch grow.
+    before = len(provider.side_calls)
+    later = [item for number in range(18) for item in tool_pair(number)]
+    assert (await rig.send(agent.history + agent.new + later, **agent.fields)).action == "compacted"
+    assert text_of(ours[0]) in map(text_of, handoffs(provider.side_calls[before].body["input"]))
