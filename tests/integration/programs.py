@@ -55,3 +55,18 @@ async def run_client(script, base_url, *arguments):
         "LANGSMITH_TRACING": "false",
     }
     return (await run(interpreter, CLIENTS / script, *arguments, env=env)).stdout.splitlines()
+
+
+LIBRARY_MODES = [
+    ("openai_sdk.py", "plain"),
+    ("openai_sdk.py", "stream"),
+    ("openai_sdk.py", "connect"),
+    ("openai_sdk.cjs", "plain"),
+    ("openai_agents.py", "session"),
+    ("openai_agents.py", "previous_response_id"),
+    ("langchain_loop.py", "invoke"),
+    ("langchain_loop.py", "stream"),
+    ("pydantic_agent.py", "default"),
+    ("vercel_ai.cjs", "default"),
+    ("vercel_ai.cjs", "no_store"),
+]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integration.programs import run_client
+from tests.integration.programs import LIBRARY_MODES, run_client
 from tests.integration.tool_loop import DONE, ToolLoop, assert_carried, kill_proxy_during
 from tests.standin import Provider
 from tests.support.process import ProxyProcess
@@ -24,22 +24,7 @@ async def proxy(provider, tmp_path):
         yield proxy
 
 
-@pytest.mark.parametrize(
-    ("script", "mode"),
-    [
-        ("openai_sdk.py", "plain"),
-        ("openai_sdk.py", "stream"),
-        ("openai_sdk.py", "connect"),
-        ("openai_sdk.cjs", "plain"),
-        ("openai_agents.py", "session"),
-        ("openai_agents.py", "previous_response_id"),
-        ("langchain_loop.py", "invoke"),
-        ("langchain_loop.py", "stream"),
-        ("pydantic_agent.py", "default"),
-        ("vercel_ai.cjs", "default"),
-        ("vercel_ai.cjs", "no_store"),
-    ],
-)
+@pytest.mark.parametrize(("script", "mode"), LIBRARY_MODES)
 async def test_three_windows(provider, proxy, script, mode):
     assert await run_client(script, proxy.url, mode) == [DONE] * TURNS
     assert {call.transport for call in provider.client_calls} == {"ws" if mode == "connect" else "http"}

@@ -13,7 +13,7 @@ from tests.accounting.traffic import api
 from tests.integration.programs import run, running
 from tests.standin import Provider
 from tests.store.sites import NEW_SECRET, SECRET, eventually
-from tests.support.agent import MODEL, Agent, post
+from tests.support.agent import Agent, ask_over_a_socket, post
 from tests.support.process import ProxyProcess, free_port
 from tests.support.serving import local_proxy
 from tests.support.valkey import valkey
@@ -48,13 +48,7 @@ async def test_the_example_gateway(tmp_path):
                 "x-compaction": "off",
             }
             results = await Agent(url, headers=headers, stream=True).run(18)
-            async with (
-                aiohttp.ClientSession(headers=headers) as session,
-                session.ws_connect(f"{url}/responses") as socket,
-            ):
-                await socket.send_json({"type": "response.create", "model": MODEL, "input": "Hi"})
-                while (await socket.receive_json())["type"] != "response.completed":
-                    pass
+            await ask_over_a_socket(url, "Hi", headers)
         assert "compacted" in [result.action for result in results]
         assert not any("x-gateway-key" in call.headers for call in provider.calls)
         listed = (await api(proxy, "conversations"))["conversations"]

@@ -8,7 +8,7 @@ from tests.integration.codex import Codex, print_page
 from tests.integration.opencode import Opencode
 from tests.integration.pages import shell_page
 from tests.integration.pi import Pi
-from tests.integration.programs import run_client
+from tests.integration.programs import LIBRARY_MODES, run_client
 from tests.integration.tool_loop import DONE, ToolLoop, assert_carried, completed_compactions, read_page
 from tests.recall.model import FACT, TOOL, quoting, recall, recalled
 from tests.standin import Provider
@@ -50,15 +50,10 @@ class RecallingLoop(ToolLoop):
 @pytest.mark.parametrize(
     ("script", "mode"),
     [
-        *(("openai_sdk.py", mode) for mode in ("plain", "chained", "stream", "connect")),
-        *(("openai_sdk.cjs", mode) for mode in ("plain", "stream", "chained_stream")),
-        ("openai_agents.py", "session"),
-        ("openai_agents.py", "previous_response_id"),
-        ("langchain_loop.py", "invoke"),
-        ("langchain_loop.py", "stream"),
-        ("pydantic_agent.py", "default"),
-        ("vercel_ai.cjs", "default"),
-        ("vercel_ai.cjs", "no_store"),
+        *LIBRARY_MODES,
+        ("openai_sdk.py", "chained"),
+        ("openai_sdk.cjs", "stream"),
+        ("openai_sdk.cjs", "chained_stream"),
     ],
 )
 async def test_a_library(tmp_path, script, mode):

@@ -1,13 +1,12 @@
 """Spans as an OTLP receiver gets them from the installed proxy."""
 
-import aiohttp
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.recall.model import Model, quoting, recall
 from tests.standin import Provider
-from tests.support.agent import KEY, MODEL, post, worked_history
+from tests.support.agent import KEY, MODEL, ask_over_a_socket, post, worked_history
 from tests.support.process import ProxyProcess
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
@@ -29,13 +28,7 @@ async def test_a_request_its_side_call_and_its_hops_join_the_callers_trace(tmp_p
             model.then([recall(query="Secret")], quoting)
             headers = {"traceparent": f"00-{TRACE}-{PARENT}-01"}
             result = await post(proxy.url, input=worked_history(15, task="Secret task."), headers=headers)
-            async with (
-                aiohttp.ClientSession(headers=KEY) as session,
-                session.ws_connect(f"{proxy.url}/responses") as socket,
-            ):
-                await socket.send_json({"type": "response.create", "model": MODEL, "input": "Secret."})
-                while (await socket.receive_json())["type"] != "response.completed":
-                    pass
+            await ask_over_a_socket(proxy.url, "Secret.", KEY)
 
     exports = [each for body in bodies for each in ExportTraceServiceRequest.FromString(body).resource_spans]
     spans = [span for each in exports for scope in each.scope_spans for span in scope.spans]

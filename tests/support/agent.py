@@ -63,6 +63,16 @@ async def post(base_url, route="/responses", headers=None, **body):
     return await call("POST", base_url + route, headers, json={"model": MODEL, **body})
 
 
+async def ask_over_a_socket(base_url, text, headers):
+    async with (
+        aiohttp.ClientSession(headers=headers) as session,
+        session.ws_connect(f"{base_url}/responses") as socket,
+    ):
+        await socket.send_json({"type": "response.create", "model": MODEL, "input": text})
+        while (await socket.receive_json())["type"] != "response.completed":
+            pass
+
+
 class Agent:
     """Resends its history, or with `chained` sends only what is new. `fields` go into every request."""
 
