@@ -3,8 +3,6 @@
 docs/monitoring.md states the method. Where it has to guess, it guesses against the proxy.
 """
 
-from dataclasses import dataclass
-
 import msgspec
 from msgspec import Struct, field
 
@@ -110,8 +108,7 @@ def _prefix_break(turn: Turn, plan: Plan) -> str:
     return "client_context" if last.context_digest != turn.history.context_digest() else ""
 
 
-@dataclass(slots=True, frozen=True)
-class Sawtooth:
+class Sawtooth(Struct, frozen=True):
     """A context that grows with the history, and falls to `floor` whenever it reaches `peak`."""
 
     peak: int

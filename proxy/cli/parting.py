@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-from proxy.accounting.metrics import PREFIX, Metrics
+from proxy.accounting.metrics import Metrics
 from proxy.store.accounts import Summary
 from proxy.store.store import Store
 from proxy.store.vault import Unavailable
@@ -36,9 +36,8 @@ def gathered_advice() -> Iterator[list[str]]:
 
 
 def if_unused(metrics: Metrics) -> list[str]:
-    for family in metrics.registry.collect():
-        if family.name == f"{PREFIX}requests" and any(sample.value for sample in family.samples):
-            return []
+    if metrics.total("requests"):
+        return []
     return ["No request arrived. If the command called a model, it did so without the proxy."]
 
 

@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from dataclasses import replace
 from functools import partial
 
 from cachetools import LRUCache
+from msgspec.structs import replace
 
 from proxy import faults
 from proxy.compaction.matching import Matcher

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Iterator
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from proxy.compaction.engine import Engine
 from proxy.compaction.learned.windows import SMALLEST_GUESSED_WINDOW, Windows

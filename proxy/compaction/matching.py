@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 from cachetools import FIFOCache, LRUCache
+from msgspec.structs import replace
 
 from proxy import faults
 from proxy.compaction.following import Follower
@@ -44,8 +44,11 @@ class Matcher:
 
     async def match(self, turn: Turn, *, use_checkpoints: bool = True) -> Plan:
         """The request under the checkpoint already in force."""
-        history = turn.history
-        found = await self._store.find(turn.scope, history.outline.prints) if turn.scope.family else Found()
+        history, found, turn.found = turn.history, turn.found, None
+        if not found:
+            found = (
+                await self._store.find(turn.scope, history.outline.prints) if turn.scope.family else Found()
+            )
         position = await self._position(turn, found if use_checkpoints else Found(mark=found.mark))
         if use_checkpoints and position.is_edited and await self.follow(turn, found):
             position = await self._position(turn, await self._store.find(turn.scope, history.outline.prints))
@@ -61,6 +64,11 @@ class Matcher:
         if estimate.tokens >= limits.limit and (model := previous_model(position)[0]):
             return replace(plan, previous_window=(await self._windows.of(turn, model)).tokens)
         return plan
+
+    async def look_ahead(self, turn: Turn, key: str) -> bytes | None:
+        """Ask the store what the next match would, and with that for another record, as `Found.beside`."""
+        turn.found = await self._store.find(turn.scope, turn.history.outline.prints, key)
+        return turn.found.beside
 
     async def follow(self, turn: Turn, found: Found) -> bool:
         """Whether a checkpoint was moved onto this history. A request looks once."""

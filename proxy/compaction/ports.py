@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from msgspec import Struct
+
 from proxy.compaction.policy import Hook, Model, Policy
 from proxy.compaction.records import Checkpoint, Edit, Mark, Report, Scope, Trail
 from proxy.history.outline import History
@@ -50,8 +52,7 @@ class Provider(Protocol):
         """Whether the tenant's claim can be trusted, asking the provider if need be."""
 
 
-@dataclass(slots=True)
-class Turn:
+class Turn(Struct):
     history: History
     scope: Scope
     model: str
@@ -71,6 +72,7 @@ class Turn:
     has_lost_checkpoint: bool = False  # to an edit that this request is the first to show
     is_guessing: bool = False  # that a vague refusal was an overflow
     unstored: Checkpoint | None = None  # made for this request alone, since no other could match it
+    found: "Found | None" = None  # by a look ahead, for its first match
 
     def settings_of(self, model: str) -> Model:
         return self.models.get(model, _NO_SETTINGS)
@@ -90,12 +92,13 @@ class Found:
     rebuilds: list[Checkpoint] = field(default_factory=list)  # asked for by an operator
     leases: list[str] = field(default_factory=list)  # their holders
     mark: Mark | None = None
+    beside: bytes | None = None  # the record that was asked for too: empty if absent, None with no answer
 
 
 class CheckpointStore(Protocol):
     """No method raises: with the store down, each answers from memory."""
 
-    async def find(self, scope: Scope, prints: bytes) -> Found: ...
+    async def find(self, scope: Scope, prints: bytes, beside: str = "") -> Found: ...
 
     async def save(self, scope: Scope, checkpoint: Checkpoint, *, active: bool) -> Checkpoint:
         """First write wins. Returns the winner."""

@@ -1,10 +1,10 @@
 """Where a request goes. A client picks among the operator's upstreams by path, and never names a host."""
 
 import re
-from dataclasses import dataclass
 from functools import lru_cache
 from urllib.parse import unquote
 
+from msgspec import Struct
 from yarl import URL
 
 from proxy.config import DEFAULT_UPSTREAM, Config, Upstream
@@ -13,8 +13,7 @@ from proxy.responses.errors import Refusal
 _DOT_SEGMENT = re.compile(r"[/\\]\.\.?(?:[/\\;]|$)")
 
 
-@dataclass(slots=True, frozen=True)
-class Destination:
+class Destination(Struct, frozen=True):
     name: str
     upstream: Upstream
     path: str  # below the upstream's URL, as the client encoded it

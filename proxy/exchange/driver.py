@@ -143,7 +143,12 @@ class _Drive:
                     await self._write(attempt, tap, due, is_last=incoming.has_ended)
                 if incoming.has_ended:
                     return None
-                tap.feed(await self.silence.read(incoming), incoming.has_ended)
+                piece = await self.silence.read(incoming)
+                if tap.is_idle():
+                    while tap.is_deltas(piece) and not incoming.has_ended:
+                        await self.transport.write([piece, *incoming.waiting_deltas()], is_last=False)
+                        piece = await self.silence.read(incoming)
+                tap.feed(piece, incoming.has_ended)
         except Refusal:
             if is_settled or not (reply.is_final and incoming.head.framing == "frames"):
                 raise

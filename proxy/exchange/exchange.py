@@ -3,8 +3,10 @@
 No fault in here may end a turn: whatever fails, the request goes on as best it can.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from urllib.parse import quote
+
+from msgspec.structs import replace
 
 from proxy import faults
 from proxy.accounting.books import Books
@@ -130,8 +132,10 @@ class Exchange:
         return headers | {"x-reasoning-included": "true"} if plan.checkpoint else headers
 
     async def _request(self, arrival: Arrival, sent: History) -> Request:
-        resolved = await self.resolver.resolve(arrival.caller, sent, arrival.local, arrival.steering)
-        request, visit = Request.of(arrival, resolved), arrival.visit
+        asked, visit = (arrival.caller, sent, arrival.local, arrival.steering), arrival.visit
+        request = Request.of(arrival, await self.resolver.resolve(*asked, may_confirm_later=True))
+        if request.resolved.unconfirmed and not await self._is_confirmed(request):
+            request = Request.of(arrival, await self.resolver.resolve(*asked))
         visit.model, visit.team, visit.cohort = (
             request.turn.model,
             request.turn.policy.team,
@@ -140,6 +144,11 @@ class Exchange:
         visit.conversation, visit.tenant_name = request.turn.scope.conversation, request.turn.tenant_name
         visit.received_bytes = len(sent.body.data)
         return request
+
+    async def _is_confirmed(self, request: Request) -> bool:
+        """In the round trip that looks for its checkpoints. With the store down, memory has to do."""
+        stored = await self.whole.matcher.look_ahead(request.turn, request.resolved.unconfirmed)
+        return stored is None or await self.resolver.is_confirmed_by(stored, request.resolved)
 
     def _mode_of(self, request: Request) -> Mode:
         return self.held if not request.resolved.is_whole else self.own if request.asked else self.whole

@@ -1,8 +1,9 @@
 """What the request path needs from whatever carries a request: bytes in, and bytes out."""
 
 from collections.abc import Awaitable
-from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
+
+from msgspec import Struct
 
 from proxy.compaction.ports import Provider
 from proxy.responses.errors import ProviderError, Refusal
@@ -27,8 +28,7 @@ class Upstream(Provider, Protocol):
         """Why not to trust the credential."""
 
 
-@dataclass(slots=True, frozen=True)
-class Head:
+class Head(Struct, frozen=True):
     status: int = 200
     framing: Literal["body", "frames", "unread"] = "body"  # with frames, each piece is one event
     encoding: str = ""
@@ -47,6 +47,9 @@ class Incoming(Protocol):
 
     async def read(self) -> bytes:
         """The next piece, which may be empty. Raises Refusal."""
+
+    def waiting_deltas(self) -> list[bytes]:
+        """The next pieces, if they have arrived and are known to be deltas."""
 
     def is_ended_by(self, reply: Reply) -> bool:
         """Whether what has been read is all that there is to say about the response."""

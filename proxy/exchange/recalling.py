@@ -2,7 +2,9 @@
 
 import asyncio
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from proxy.accounting.books import Books
 from proxy.compaction.keep.hidden import out_of_view

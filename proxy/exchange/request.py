@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from proxy.compaction.policy import Policy
 from proxy.compaction.ports import Pin, Turn
@@ -11,18 +12,18 @@ from proxy.compaction.strategies.table import AUTO
 from proxy.compaction.strategies.trim import TRIM
 from proxy.config import Config
 from proxy.exchange.caller import Caller, as_label, cohort_of
-from proxy.exchange.chains.resolve import LocalLinks, Resolved
+from proxy.exchange.chains.resolve import Resolved
 from proxy.exchange.negotiation import Negotiation
 from proxy.exchange.ports import Upstream
 from proxy.exchange.visit import Visit
 from proxy.history.outline import History
 from proxy.responses.reply import Reply
+from proxy.store.chains import LocalLinks
 
 _MAX_MODEL_CHARACTERS = 256
 
 
-@dataclass(slots=True, frozen=True)
-class Arrival:
+class Arrival(Struct, frozen=True):
     """What a transport hands over."""
 
     sent: History | None  # None for a body that cannot be read
@@ -39,8 +40,7 @@ class Arrival:
     clock: Callable[[], float] = time.time
 
 
-@dataclass(slots=True, frozen=True)
-class Request:
+class Request(Struct, frozen=True):
     arrival: Arrival
     resolved: Resolved
     turn: Turn

@@ -1,8 +1,9 @@
 """What the driver is told to do next, and who tells it."""
 
 import math
-from dataclasses import dataclass
 from typing import Protocol
+
+from msgspec import Struct
 
 from proxy.compaction.when.plan import Plan
 from proxy.exchange.request import Request
@@ -15,8 +16,7 @@ WHOLE_REPLY = math.inf
 UNTIL_OUTPUT = 86_400
 
 
-@dataclass(slots=True, frozen=True)
-class Managed:
+class Managed(Struct, frozen=True):
     """How a request stood when it was sent or answered."""
 
     request: Request
@@ -26,8 +26,7 @@ class Managed:
     hops: Hops | None = None  # once the model has recalled
 
 
-@dataclass(slots=True, frozen=True)
-class Attempt:
+class Attempt(Struct, frozen=True):
     """One try upstream."""
 
     body: bytes | None = None  # None: the client's own bytes
@@ -36,8 +35,7 @@ class Attempt:
     managed: Managed | None = None  # None: it is only passed on
 
 
-@dataclass(slots=True, frozen=True)
-class Answer:
+class Answer(Struct, frozen=True):
     """The proxy answers by itself."""
 
     response: Json

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from proxy import faults
 from proxy.compression import ENCODINGS, Decoder
 from proxy.exchange.ports import Head
-from proxy.responses import sse, wire
+from proxy.responses import deltas, sse, wire
 from proxy.responses.amend import Editor, Piece
 from proxy.responses.errors import Refusal
 from proxy.responses.reply import Reply, ReplyReader, may_matter, read_event
@@ -29,6 +29,13 @@ class Tap:
         """Raises Refusal."""
         if piece:
             self._held.append(piece)
+
+    def is_idle(self) -> bool:
+        """Whether, after `due`, pieces that are nothing but deltas may go to the client unfed."""
+        return False
+
+    def is_deltas(self, piece: bytes) -> bool:
+        return b"\r" not in piece and deltas.are_deltas(piece) is not None
 
     def due(self) -> list[bytes]:
         """What the client is to get for the pieces fed since the last call."""
@@ -57,6 +64,14 @@ class FrameTap(Tap):
                 reply.error = None  # The response goes on, so the error was about another frame.
             reply.take_event(event, piece)
 
+    def is_idle(self) -> bool:
+        return (
+            self.reply.has_begun and not self.reply.error and (not self._editor or self._editor.passes(b""))
+        )
+
+    def is_deltas(self, piece: bytes) -> bool:
+        return deltas.is_delta(piece) is not None
+
     def due(self) -> list[bytes]:
         held, self._held, editor = self._held, [], self._editor
         if not editor:
@@ -81,6 +96,9 @@ class BodyTap(Tap):
             self._held.append(piece)
         if self.is_readable:
             self._read(piece, is_last)
+
+    def is_idle(self) -> bool:
+        return self.is_stream and not self._decoder and self._reader.is_between_events
 
     def _read(self, piece: bytes, is_last: bool) -> bytes:
         """Returns the piece, decompressed."""
@@ -117,6 +135,9 @@ class EditingBodyTap(BodyTap):
             self._held.append(piece)
         self._has_ended = is_last
         self.can_open = self.is_stream or is_last
+
+    def is_idle(self) -> bool:
+        return super().is_idle() and self._cutter.is_between_events and self._editor.passes(b"")
 
     def due(self) -> list[bytes]:
         if not self.is_stream and not self._has_ended:

@@ -3,19 +3,18 @@
 The memo is a bounded cache that holds no content. Losing it costs time and changes no result.
 """
 
+import asyncio
 from collections import OrderedDict
-from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 
-from blake3 import blake3
-
-from proxy.background import offload
 from proxy.history import fingerprint
+from proxy.history.digests import Digester
 from proxy.history.outline import History, Outline
 from proxy.responses.body import Prefix, read_body
 from proxy.responses.wire import Unreadable
 
-_INLINE_HASH_BYTES = 8 << 20
+_INLINE_HASH_BYTES = 16 << 20
 _INLINE_PARSE_BYTES = 128 << 10
 _SAMPLE_BYTES = 256
 _BRANCHES_PER_LANDMARK = 4
@@ -25,20 +24,14 @@ _BRANCHES_PER_LANDMARK = 4
 _Landmark = tuple[bytes, str, int, int]
 
 
-@dataclass(slots=True, frozen=True, eq=False)
+@dataclass(slots=True, eq=False)
 class _Branch:
     landmark: _Landmark
+    length: int  # up to the end of its last item
     digest: bytes
     prefix: Prefix
     outline: Outline
-
-    @property
-    def length(self) -> int:
-        return self.prefix.ends[-1]
-
-    @property
-    def memory(self) -> int:
-        return 1200 + 25 * len(self.prefix.ends) + 200 * len(self.prefix.fields)
+    memory: int
 
 
 class Memo:
@@ -46,40 +39,58 @@ class Memo:
         self.wrappers = wrappers
         self._room = max_bytes
         self._branches: OrderedDict[_Landmark, list[_Branch]] = OrderedDict()
+        self._digest = Digester().digest
 
     async def read(self, data: bytes, tenant_key: bytes, hint: str = "") -> History:
         """`hint` only keeps look-alike conversations apart. Raises Unreadable."""
         candidates = self._candidates(data, tenant_key, hint)
-        known, hasher = await offload(len(data) > _INLINE_HASH_BYTES, _verify, data, candidates)
-        new_bytes = len(data) - (known.length if known else 0)
-        history = await offload(new_bytes > _INLINE_PARSE_BYTES, self._parse, data, tenant_key, known, hasher)
-        # A chained request holds only a delta, which no later body extends.
-        is_whole = history.body.ends and not history.body.text("previous_response_id")
-        if is_whole and (offset := _round_down(history.body.ends[-1])):
+        if len(data) > _INLINE_HASH_BYTES:
+            known = await asyncio.to_thread(self._verified, data, candidates)
+        else:
+            known = self._verified(data, candidates)
+        if len(data) - (known.length if known else 0) > _INLINE_PARSE_BYTES:
+            history, branch = await asyncio.to_thread(self._parse, data, tenant_key, hint, known)
+        else:
+            history, branch = self._parse(data, tenant_key, hint, known)
+        if branch:
             if known:
                 self._forget(known)
-            landmark = _landmark(data, offset, tenant_key, hint)
-            self._remember(_Branch(landmark, hasher.digest(), history.body.prefix(), history.outline))
+            self._remember(branch)
         return history
 
-    def _parse(self, data: bytes, tenant_key: bytes, known: _Branch | None, hasher: blake3) -> History:
+    def _parse(
+        self, data: bytes, tenant_key: bytes, hint: str, known: _Branch | None
+    ) -> tuple[History, _Branch | None]:
         body = read_body(data, known.prefix if known else None)
         key = fingerprint.seed(tenant_key, body.text("safety_identifier") or body.text("user"))
-        outline = known.outline if known and known.outline.key == key else Outline(key)
-        if body.ends:
-            hasher.update(memoryview(data)[known.length if known else 0 : body.ends[-1]])
         try:
-            return History(body, outline.extended(body, self.wrappers))
+            outline = known.outline if known and known.outline.key == key else Outline(key)
+            history = History(body, outline.extended(body, self.wrappers))
         except RecursionError:
             raise Unreadable("nested too deeply") from None
+        # A chained request holds only a delta, which no later body extends.
+        if not body.ends or body.text("previous_response_id") or not (offset := _round_down(body.ends[-1])):
+            return history, None
+        digest = self._digest(data, body.ends[-1], known.digest if known else b"")
+        memory = 1200 + 25 * len(body.ends) + 200 * len(body.fields) + len(digest)
+        landmark = _landmark(data, offset, tenant_key, hint)
+        return history, _Branch(landmark, body.ends[-1], digest, body.prefix(), history.outline, memory)
 
     def _candidates(self, data: bytes, tenant_key: bytes, hint: str) -> list[_Branch]:
-        for offset in _offsets(len(data)):
-            branches = self._branches.get(_landmark(data, offset, tenant_key, hint), ())
-            # Only a closing brace shows that the item cannot go on, as a number could.
-            if fitting := [b for b in branches if data[b.length - 1 : b.length] == b"}"]:
-                return sorted(fitting, key=lambda branch: -branch.length)
+        offset = len(data) + 1
+        while offset := _round_down(offset - 1):
+            if branches := self._branches.get(_landmark(data, offset, tenant_key, hint)):
+                # Only a closing brace shows that the item cannot go on, as a number could.
+                fitting = [b for b in branches if data[b.length - 1 : b.length] == b"}"]
+                if fitting:
+                    return sorted(fitting, key=attrgetter("length"), reverse=True)
         return []
+
+    def _verified(self, data: bytes, candidates: list[_Branch]) -> _Branch | None:
+        for branch in candidates:
+            if self._digest(data, branch.length) == branch.digest:
+                return branch
+        return None
 
     def _remember(self, branch: _Branch) -> None:
         branches = self._branches.setdefault(branch.landmark, [])
@@ -100,14 +111,6 @@ class Memo:
                 del self._branches[branch.landmark]
 
 
-def _verify(data: bytes, candidates: list[_Branch]) -> tuple[_Branch | None, blake3]:
-    for branch in candidates:
-        hasher = blake3(memoryview(data)[: branch.length])
-        if hasher.digest() == branch.digest:
-            return branch, hasher
-    return None, blake3()
-
-
 def _landmark(data: bytes, offset: int, tenant_key: bytes, hint: str) -> _Landmark:
     return tenant_key, hint, offset, hash(data[offset - _SAMPLE_BYTES : offset])
 
@@ -115,9 +118,3 @@ def _landmark(data: bytes, offset: int, tenant_key: bytes, hint: str) -> _Landma
 def _round_down(offset: int) -> int:
     # The spacing grows with the offset, so a search takes at most 64 steps for each doubling.
     return offset & -max(_SAMPLE_BYTES, 1 << max(0, offset.bit_length() - 7))
-
-
-def _offsets(length: int) -> Iterator[int]:
-    while length > 0 and (length := _round_down(length)):
-        yield length
-        length -= 1

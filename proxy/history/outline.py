@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from blake3 import blake3
+from msgspec import Struct
 
 from proxy.history import fingerprint
 from proxy.history.fingerprint import SIZE
@@ -18,8 +19,7 @@ _RECALL_TOOL = RECALL_TOOL.encode()
 _CONTEXT_FIELDS = ("instructions", "tools", "text")
 
 
-@dataclass(slots=True, frozen=True)
-class Outline:
+class Outline(Struct, frozen=True):
     key: bytes
     kinds: bytes = b""
     prints: bytes = b""  # the fingerprint after each item that follows the leading context

@@ -1,6 +1,7 @@
 """The one end of a response that took several hops."""
 
-from dataclasses import dataclass, replace
+from msgspec import Struct
+from msgspec.structs import replace
 
 from proxy.responses.amend import new_id
 from proxy.responses.wire import Json, as_count, as_object
@@ -10,8 +11,7 @@ _STAND_IN_TEXT = "I stopped while looking through the earlier part of this conve
 _OUTCOME = ("status", "error", "incomplete_details", "completed_at", "input_transformations")
 
 
-@dataclass(slots=True, frozen=True)
-class Ending:
+class Ending(Struct, frozen=True):
     """Where it is not simply the last hop's."""
 
     status: str = ""

@@ -1,6 +1,7 @@
 """A response in which the model recalls, hop by hop: what has been added upstream, and what is left."""
 
-from dataclasses import dataclass, replace
+from msgspec import Struct
+from msgspec.structs import replace
 
 from proxy.recall.answer import answer
 from proxy.recall.hidden import is_recall, result_for, without_id
@@ -22,8 +23,7 @@ _ENOUGH = (
 UNAVAILABLE = "Earlier items cannot be recalled just now. Go on with what is in view."
 
 
-@dataclass(slots=True, frozen=True)
-class Hops:
+class Hops(Struct, frozen=True):
     originals: Originals | None  # None: only the provider holds the history
     ids: tuple[str, ...] = ()  # of the provider's responses
     run: tuple[Json, ...] = ()  # all that has followed the request's input upstream

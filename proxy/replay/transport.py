@@ -33,6 +33,9 @@ class _Document:
     async def read(self) -> bytes:
         return b""
 
+    def waiting_deltas(self) -> list[bytes]:
+        return []
+
     def is_ended_by(self, reply: Reply) -> bool:
         return True
 

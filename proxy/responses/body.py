@@ -3,10 +3,10 @@
 import re
 from array import array
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from proxy.responses import wire
 from proxy.responses.wire import Bytes, Unreadable
@@ -18,12 +18,12 @@ _ARRAY = msgspec.json.Decoder(list[msgspec.Raw])
 _KEY = re.compile(rb'\s*[{,]\s*"(?:[^"\\]|\\.)*+"\s*:\s*')
 _END = re.compile(rb"\s*}\s*\Z")
 _GAP = re.compile(rb"[\s,]*")
+_BRACE = ord("{")
 # Stands for the bytes already read, so that the rest is a document of its own.
 _READ_SO_FAR = b'{"input":[0'
 
 
-@dataclass(slots=True, frozen=True)
-class Prefix:
+class Prefix(Struct, frozen=True):
     """The layout of a body up to the end of its last item."""
 
     fields: dict[str, Span]
@@ -31,8 +31,7 @@ class Prefix:
     ends: "array[int]"
 
 
-@dataclass(slots=True, frozen=True)
-class Body:
+class Body(Struct, frozen=True):
     data: bytes
     fields: dict[str, Span]
     ends: "array[int]"  # of each item; empty unless `input` is an array
@@ -46,21 +45,25 @@ class Body:
         return memoryview(self.data)[start:end]
 
     def get(self, name: str) -> Any:
-        return wire.loads(self.raw(name)) if name in self.fields else None
+        span = self.fields.get(name)
+        return wire.loads(memoryview(self.data)[span[0] : span[1]]) if span else None
 
     def text(self, name: str) -> str:
-        return wire.as_text(self.get(name))
+        return wire.as_text(self.get(name)) if name in self.fields else ""
 
     def run(self, first: int = 0, last: int | None = None) -> memoryview:
         """Items `first` up to `last`, with the commas between them."""
         last = len(self.ends) if last is None else last
         if first >= last:
             return memoryview(b"")
-        start = self.ends[first - 1] if first else self.fields["input"][0] + 1
-        return memoryview(self.data)[_skip_gap(self.data, start) : self.ends[last - 1]]
+        return memoryview(self.data)[self._start_of(first) : self.ends[last - 1]]
 
     def item(self, index: int) -> memoryview:
-        return self.run(index, index + 1)
+        return memoryview(self.data)[self._start_of(index) : self.ends[index]]
+
+    def _start_of(self, index: int) -> int:
+        at = self.ends[index - 1] if index else self.fields["input"][0]
+        return at + 1 if self.data[at + 1] == _BRACE else _skip_gap(self.data, at + 1)
 
     def prefix(self) -> Prefix:
         start = self.fields["input"][0]
@@ -69,23 +72,37 @@ class Body:
     def with_input(self, runs: Iterable[Bytes]) -> bytes:
         """The same bytes around a new `input`."""
         if "input" not in self.fields:
-            return self.edited({"input": b"[" + wire.join(runs) + b"]"})
+            return self.edited({}, runs)
         start, end = self.fields["input"]
-        parts: list[Bytes] = []
-        for run in runs:
-            if len(run):
-                parts += (b",", run)
         data = memoryview(self.data)
-        return b"".join([data[:start], b"[", *parts[1:], b"]", data[end:]])
+        return b"".join([data[:start], *_array_of(runs), data[end:]])
 
-    def edited(self, changes: Mapping[str, Bytes | None]) -> bytes:
-        """Set fields to raw JSON values, or remove them with None. Other values keep their bytes."""
-        values = {name: self.raw(name) for name in self.fields} | dict(changes)
+    def edited(self, changes: Mapping[str, Bytes | None], runs: Iterable[Bytes] | None = None) -> bytes:
+        """Set fields to raw JSON values, or remove them with None. Other values keep their bytes.
+
+        `runs` are a new `input`, which is then copied only once.
+        """
+        data = memoryview(self.data)
+        values: dict[str, Bytes | None] = {
+            name: data[start:end] for name, (start, end) in self.fields.items()
+        }
+        values.update(changes)
+        if runs is not None:
+            values["input"] = b""
         parts: list[Bytes] = []
         for name, value in values.items():
             if value is not None:
                 parts += (b",", wire.dumps(name), b":", value)
+                if runs is not None and name == "input":
+                    parts += _array_of(runs)
         return b"".join([b"{", *parts[1:], b"}"])
+
+
+def _array_of(runs: Iterable[Bytes]) -> list[Bytes]:
+    filled = list(filter(len, runs))
+    parts: list[Bytes] = [b","] * max(2, 2 * len(filled) + 1)
+    parts[0], parts[1:-1:2], parts[-1] = b"[", filled, b"]"
+    return parts
 
 
 def read_body(data: bytes, known: Prefix | None = None) -> Body:
@@ -130,7 +147,7 @@ def _walk(data: bytes) -> tuple[dict[str, Span], "array[int]"]:
     if "input" in fields and data[fields["input"][0]] == ord("["):
         at = fields["input"][0] + 1
         for item in _ARRAY.decode(values["input"]):
-            at = _skip_gap(data, at) + len(item)
+            at = (at + 1 if data.startswith(b",{", at) else _skip_gap(data, at)) + len(item)
             ends.append(at)
     return fields, ends
 

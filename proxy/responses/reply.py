@@ -215,6 +215,11 @@ class ReplyReader:
         self._document = bytearray()
         self._is_document = status >= 300
 
+    @property
+    def is_between_events(self) -> bool:
+        """And past the opening ones."""
+        return self.reply.has_begun and self._scanner.is_between_events
+
     def feed(self, chunk: bytes) -> bytes:
         """Returns the events that `chunk` completes, as the scanner gives them."""
         if not self.is_stream and not self._is_document:
@@ -233,7 +238,7 @@ class ReplyReader:
     def finish(self) -> bytes:
         """Returns the last events, or the whole document."""
         if self.is_stream:
-            return self._take(self._scanner.finish())
+            return self._take(last) if (last := self._scanner.finish()) else b""
         document = bytes(self._document)
         self.reply.take_document(document)
         return document

@@ -8,6 +8,7 @@ from proxy.responses.wire import Json
 
 # Each line costs far more than its bytes, and a small compressed chunk can hold millions.
 _MAX_LINES_AT_ONCE = 200_000
+_USUAL_EVENT = re.compile(rb"\n?event:[^\n]*+\ndata: ([^\n]*+)\n*")
 _BLANK_LINE = re.compile(rb"\n\n|\n\r\n?|\r\r\n?")
 
 
@@ -20,6 +21,10 @@ class EventScanner:
         self._max_event_bytes = max_event_bytes
         self._unfinished = bytearray()
         self._after_cr = False
+
+    @property
+    def is_between_events(self) -> bool:
+        return not (self._unfinished or self._after_cr)
 
     def feed(self, chunk: bytes) -> bytes:
         """The events that `chunk` completes, as one block with LF line endings."""
@@ -56,6 +61,10 @@ class EventCutter:
     def __init__(self) -> None:
         self._unfinished = bytearray()
 
+    @property
+    def is_between_events(self) -> bool:
+        return not self._unfinished
+
     def feed(self, chunk: bytes, *, is_last: bool = False) -> bytes:
         """The events that `chunk` completes."""
         unfinished = self._unfinished
@@ -83,6 +92,8 @@ def events_in(block: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def data_of(event: bytes) -> bytes:
+    if usual := _USUAL_EVENT.fullmatch(event):
+        return usual[1]
     lines = event.removeprefix(b"\xef\xbb\xbf").split(b"\n")
     return b"\n".join([line[5:].removeprefix(b" ") for line in lines if line.startswith(b"data:")])
 

@@ -1,8 +1,9 @@
 """Which headers cross the proxy, in each direction."""
 
 import re
+from functools import lru_cache
 
-from multidict import CIMultiDict, MultiMapping
+from multidict import CIMultiDict, MultiMapping, istr
 
 from proxy.compression import ENCODINGS
 
@@ -11,12 +12,19 @@ Headers = CIMultiDict[str]
 LITE = "x-openai-internal-codex-responses-lite"
 _DECIMAL = re.compile(r"[0-9]{1,9}(?:\.[0-9]{1,9})?")
 _REQUEST_IDS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid")
-_HOP_BY_HOP = (
+
+
+def _names(*names: str) -> tuple[istr, ...]:
+    """Lowered once, and not at each look-up."""
+    return tuple(map(istr, names))
+
+
+_HOP_BY_HOP = _names(
     *("Connection", "Keep-Alive", "Proxy-Authenticate", "Proxy-Authorization", "Proxy-Connection"),
     *("TE", "Trailer", "Transfer-Encoding", "Upgrade"),
 )
-_FOR_THE_PROXY = ("Host", "Expect", "x-compaction", "x-compaction-conversation")
-_ABOUT_THE_BYTES = ("Content-Length", "Content-MD5", "Content-Digest", "Repr-Digest", "Digest")
+_FOR_THE_PROXY = _names("Host", "Expect", "x-compaction", "x-compaction-conversation")
+_ABOUT_THE_BYTES = _names("Content-Length", "Content-MD5", "Content-Digest", "Repr-Digest", "Digest")
 _ABOUT_THE_HANDSHAKE = tuple(
     f"Sec-WebSocket-{name}" for name in ("Key", "Version", "Extensions", "Protocol", "Accept")
 )
@@ -54,9 +62,13 @@ def for_side_call(headers: Headers) -> Headers:
 
 def offer_readable_encodings(headers: Headers) -> None:
     if offered := headers.get("Accept-Encoding"):
-        entries = offered.split(",")
-        kept = [e for e in entries if e.partition(";")[0].strip().lower() in (*ENCODINGS, "identity")]
-        headers["Accept-Encoding"] = ",".join(kept).strip() or "identity"
+        headers["Accept-Encoding"] = _readable(offered)
+
+
+@lru_cache(maxsize=16)
+def _readable(offered: str) -> str:
+    kept = [e for e in offered.split(",") if e.partition(";")[0].strip().lower() in (*ENCODINGS, "identity")]
+    return ",".join(kept).strip() or "identity"
 
 
 def encoding_of(headers: MultiMapping[str]) -> str:

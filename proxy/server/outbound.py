@@ -4,8 +4,7 @@ import asyncio
 import os
 import socket
 import ssl
-from collections.abc import AsyncIterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterable, Sequence
 from functools import lru_cache
 from typing import Any, Literal
 from urllib.request import getproxies, proxy_bypass
@@ -51,15 +50,17 @@ class Outbound:
     ) -> aiohttp.ClientResponse:
         """Returns once the reply's headers are in. Raises Refusal."""
         proxy = _proxy_for(url.scheme, url.raw_authority)
-        with _as_refusal():
+        try:
             async with asyncio.timeout(self._settings.silence_seconds):
                 return await self._session.request(
                     method, url, headers=headers, data=body, allow_redirects=False, proxy=proxy
                 )
+        except (aiohttp.ClientError, OSError) as error:
+            raise _as_refusal(error) from None
 
     async def open_socket(self, url: URL, headers: Headers, protocols: Sequence[str]) -> UpstreamSocket:
         """Raises Refusal."""
-        with _as_refusal():
+        try:
             async with asyncio.timeout(min(self._settings.silence_seconds, 60)):
                 return await self._sockets.ws_connect(
                     url,
@@ -69,6 +70,8 @@ class Outbound:
                     max_msg_size=self._settings.max_body_bytes + 1,
                     decode_text=False,
                 )
+        except (aiohttp.ClientError, OSError) as error:
+            raise _as_refusal(error) from None
 
     async def call_webhook(self, url: str, event: bytes) -> bytes:
         async with await self.send(
@@ -94,20 +97,17 @@ def _no_upgrade(status: int) -> Refusal:
     return Refusal(426, "websocket_unavailable", message)
 
 
-@contextmanager
-def _as_refusal() -> Iterator[None]:
-    try:
-        yield
-    except TimeoutError:
-        raise timed_out() from None
-    except aiohttp.WSServerHandshakeError as error:
-        raise _no_upgrade(error.status) from None
-    except (aiohttp.ClientError, OSError) as error:
-        if isinstance(error.__cause__, Refusal):  # from the client's body, as it was being sent on
-            raise error.__cause__ from None
-        # The type alone: the message may quote a URL with a key in it.
-        message = f"The upstream could not be reached ({type(error).__name__})."
-        raise Refusal(502, "upstream_unreachable", message) from None
+def _as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, TimeoutError):
+        return timed_out()
+    if isinstance(error, aiohttp.WSServerHandshakeError):
+        return _no_upgrade(error.status)
+    if isinstance(error.__cause__, Refusal):  # from the client's body, as it was being sent on
+        return error.__cause__
+    # The type alone: the message may quote a URL with a key in it.
+    return Refusal(
+        502, "upstream_unreachable", f"The upstream could not be reached ({type(error).__name__})."
+    )
 
 
 @lru_cache(maxsize=256)

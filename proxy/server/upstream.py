@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 
 import aiohttp
-from cachetools import TTLCache
 
 from proxy import tracing
+from proxy.bounded import Bounded
 from proxy.compaction.ports import Feature
 from proxy.exchange.caller import Caller
 from proxy.exchange.ports import Head
@@ -31,14 +31,14 @@ _NO_ANSWER = (Refusal, TimeoutError, aiohttp.ClientError)
 class Upstreams:
     def __init__(self, outbound: Outbound) -> None:
         self._outbound = outbound
-        self._accepted: TTLCache[bytes, bool] = TTLCache(100_000, _TRUSTED_SECONDS)
+        self._accepted: Bounded[bytes, bool] = Bounded(100_000, _TRUSTED_SECONDS)
 
     def of(self, caller: Caller) -> "CallersUpstream":
         return CallersUpstream(self._outbound, self._accepted, caller)
 
 
 class CallersUpstream:
-    def __init__(self, outbound: Outbound, accepted: TTLCache[bytes, bool], caller: Caller) -> None:
+    def __init__(self, outbound: Outbound, accepted: Bounded[bytes, bool], caller: Caller) -> None:
         self.outbound, self.caller, self._accepted = outbound, caller, accepted
         self.headers = to_upstream(caller.received)
 

@@ -1,6 +1,6 @@
 """What a database must do. It sees only keyed hashes, counters and ciphertext."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Collection, Sequence, Set
 from typing import NamedTuple, Protocol
 
 from proxy.compaction.records import Scope
@@ -45,6 +45,10 @@ class StoredAccount(NamedTuple):
     summary: bytes
 
 
+def has_active(names: Collection[str]) -> bool:
+    return bool(names) and min(names).startswith(ACTIVE)  # It sorts before every other name.
+
+
 def scoped_key(scope: Scope, name: str) -> str:
     """The braces put a family's keys on one node of a Redis cluster."""
     return f"{scope.tenant}:{{{scope.family.hex()}}}:{name}"
@@ -64,11 +68,15 @@ class Backend(Protocol):
 
     async def close(self) -> None: ...
 
+    def holds_only(self, prints: bytes, known: Set[tuple[bytes, str]]) -> bool:
+        """Whether it is certain, with no round trip, that `find` would give just the `known` slots."""
+
     async def find(
-        self, scope: Scope, prints: bytes, known: Set[tuple[bytes, str]], key: str
-    ) -> tuple[list[Slot], bytes | None]:
+        self, scope: Scope, prints: bytes, known: Set[tuple[bytes, str]], key: str, beside: str
+    ) -> tuple[list[Slot], list[bytes | None]]:
         """In one round trip: the slots along `prints`, newest first, as far as the first fingerprint
-        with an active one, and the record at `key`, if given. `known` slots come with no value."""
+        with an active one, and the records at the scope's `key` and at `beside`, either of which may
+        be empty. `known` slots come with no value."""
 
     async def put_first(self, scope: Scope, slot: Slot, replacing: str) -> bytes:
         """Returns the value that the slot holds afterwards. Removes the slot named `replacing`."""

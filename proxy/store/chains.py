@@ -1,13 +1,13 @@
 """Chained responses. Each link holds only what its response added, so space grows with the deltas."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from operator import attrgetter
 
 from blake3 import blake3
-from cachetools import LRUCache, TTLCache
 from msgspec import Struct
 
 from proxy.background import offload
+from proxy.bounded import Bounded
 from proxy.store.backend import Record
 from proxy.store.deadline import within
 from proxy.store.vault import Unavailable, Vault
@@ -44,27 +44,28 @@ class Link(Struct, frozen=True, kw_only=True):
         return 1500 + len(self.leading or b"") + len(self.input) + len(self.output)
 
 
-@dataclass(slots=True, frozen=True)
-class Chain:
+class Chain(Struct, frozen=True):
     head: Link
     runs: list[bytes] | None  # the whole history, if we have it
+    unconfirmed: str = ""  # the key of a head from memory, which another process may have deleted
 
 
 def ancestors_through(parent_id: str, parent: Link | None) -> tuple[str, ...]:
     return (parent_id, *(parent.ancestors if parent else ()))[:_ANCESTORS]
 
 
-def connection_links(max_bytes: int) -> LRUCache[str, Link]:
-    """For one WebSocket's `store:false` responses, which are never written anywhere."""
-    return LRUCache(max_bytes, getsizeof=lambda link: min(max_bytes, link.memory))
+# One WebSocket's `store:false` responses, which are never written anywhere.
+LocalLinks = Bounded[str, Link]
+
+
+def connection_links(max_bytes: int) -> LocalLinks:
+    return Bounded(max_bytes, size_of=attrgetter("memory"))
 
 
 class Chains:
     def __init__(self, vault: Vault, max_bytes: int) -> None:
         self._vault = vault
-        self._cache: TTLCache[str, Link] = TTLCache(
-            max_bytes, _CACHED_SECONDS, getsizeof=lambda link: min(max_bytes, link.memory)
-        )
+        self._cache = Bounded[tuple[str, str], Link](max_bytes, _CACHED_SECONDS, attrgetter("memory"))
 
     @property
     def may_lack_links(self) -> bool:
@@ -72,14 +73,34 @@ class Chains:
         return self._vault.backend.has_company and self._vault.has_failed_lately
 
     def cached(self, tenant: str, response_id: str) -> Link | None:
-        return self._cache.get(_key(tenant, response_id))
+        return self._cache.get((tenant, response_id))
 
     async def resolve(
-        self, tenant: str, response_id: str, local: LRUCache[str, Link] | None = None
+        self,
+        tenant: str,
+        response_id: str,
+        local: LocalLinks | None = None,
+        *,
+        may_confirm_later: bool = False,
     ) -> Chain | None:
-        head = (local.get(response_id) if local else None) or await self.get(tenant, response_id)
-        if not head:
-            return None
+        """`may_confirm_later`: the caller is about to ask the store anyway, and will see to `unconfirmed`."""
+        if local and (head := local.get(response_id)):
+            return await self._chain(tenant, head, local)
+        if (
+            may_confirm_later
+            and self._vault.backend.has_company
+            and (head := self._final(tenant, response_id))
+        ):
+            chain = await self._chain(tenant, head, local)
+            if chain.runs is not None:
+                return Chain(head, chain.runs, _key(tenant, response_id))
+        head = await self.get(tenant, response_id)
+        return await self._chain(tenant, head, local) if head else None
+
+    async def is_confirmed_by(self, sealed: bytes, key: str, head: Link | None) -> bool:
+        return await self._open(sealed, key) == head
+
+    async def _chain(self, tenant: str, head: Link, local: LocalLinks | None) -> Chain:
         runs: list[bytes] = []
         fetched: dict[str, Link] = {}
         leading, with_output, link, seen = None, True, head, set()
@@ -101,7 +122,7 @@ class Chains:
     async def record(self, tenant: str, owner: str, link: Link, *, is_chained: bool = False) -> None:
         """`is_chained`: the client relies on our copy. Most resend their history, and need not wait."""
         key = _key(tenant, link.id)
-        self._cache[key] = link
+        self._cache[tenant, link.id] = link
         sealed = await offload(link.memory > _INLINE_BYTES, self._vault.seal, link, key)
         self._vault.write_later(Record(key, sealed, owner))
         # Another process may get the next request, and no provider can stand in for a response of ours.
@@ -114,7 +135,7 @@ class Chains:
 
     async def delete(self, tenant: str, response_id: str) -> None:
         """Raises Unavailable."""
-        self._cache.pop(_key(tenant, response_id), None)
+        self._cache.discard((tenant, response_id))
         await self._vault.delete(_key(tenant, response_id))
 
     def forget(self) -> None:
@@ -135,7 +156,7 @@ class Chains:
 
     def _final(self, tenant: str, response_id: str) -> Link | None:
         """From memory, unless it is a background response, which another process may have seen end."""
-        link = self.cached(tenant, response_id)
+        link = self._cache.get((tenant, response_id))
         return None if link and link.unbooked else link
 
     async def _fetch(self, tenant: str, response_ids: list[str]) -> dict[str, Link]:
@@ -149,12 +170,15 @@ class Chains:
         links, values = {}, await self._vault.read(keys)
         if not all(values) and await self._vault.catch_up():
             values = await self._vault.read(keys)
-        for key, sealed in zip(keys, values, strict=True):
-            if link := await offload(len(sealed or b"") > _INLINE_BYTES, self._vault.open, sealed, key, Link):
-                links[link.id] = self._cache[key] = link
+        for response_id, key, sealed in zip(response_ids, keys, values, strict=True):
+            if link := await self._open(sealed, key):
+                links[link.id] = self._cache[tenant, response_id] = link
             else:
-                self._cache.pop(key, None)
+                self._cache.discard((tenant, response_id))
         return links
+
+    async def _open(self, sealed: bytes | None, key: str) -> Link | None:
+        return await offload(len(sealed or b"") > _INLINE_BYTES, self._vault.open, sealed, key, Link)
 
 
 def _key(tenant: str, response_id: str) -> str:

@@ -4,13 +4,13 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from blake3 import blake3
-from cachetools import TTLCache
 
 from proxy.background import offload
+from proxy.bounded import Bounded
 from proxy.compaction.ports import Found
 from proxy.compaction.records import FORMAT, RECALL_FORMAT, Checkpoint, Mark, Scope, Trail
 from proxy.history.fingerprint import SIZE, matches, short
-from proxy.store.backend import ACTIVE, LEASE, Record, Slot, StoreError, scoped_key
+from proxy.store.backend import ACTIVE, LEASE, Record, Slot, StoreError, has_active, scoped_key
 from proxy.store.vault import Unavailable, Vault
 
 _MAX_MARKS = 50_000
@@ -43,16 +43,19 @@ class Checkpoints:
         self._unsaved: dict[int, _Entry] = {}
         self._marks: OrderedDict[int, Mark] = OrderedDict()
         self._unsaved_marks: dict[Scope, Mark] = {}
-        self._facts: TTLCache[str, bool] = TTLCache(10_000, _FACT_SECONDS)
+        self._facts: Bounded[str, bool] = Bounded(10_000, _FACT_SECONDS)
 
     @property
     def unsaved(self) -> int:
         return len(self._unsaved)
 
-    async def find(self, scope: Scope, prints: bytes) -> Found:
+    async def find(self, scope: Scope, prints: bytes, beside: str = "") -> Found:
         vault, entries = self._vault, self._entries_along(prints)
-        mark = next((self._marks[short(f)] for f in matches(prints, self._marks.keys())), None)
+        marked = next(matches(prints, self._marks.keys()), None)
+        mark = self._marks[short(marked)] if marked else None
         held = {(entry.fingerprint, name): c for entry in entries for name, c in entry.slots.items()}
+        if mark and not beside and not self._unsaved and vault.backend.holds_only(prints, held.keys()):
+            return _found(held, [], prints, mark)
         unsaved = {(entry.fingerprint, name) for entry in entries for name in entry.unsaved}
         floor = next((key for key in held if key[1].startswith(ACTIVE)), None)
         wants_mark = len(prints) > SIZE and (vault.backend.has_company or not mark)
@@ -60,7 +63,9 @@ class Checkpoints:
         origin = entries[-1].origin if floor else b""
         newer = prints[prints.rfind(floor[0]) :] if floor else prints
         try:
-            stored_slots, leases, sealed_mark = await self._read(scope, newer, held, unsaved, key)
+            stored_slots, leases, (sealed_mark, other) = await self._read(
+                scope, newer, held, unsaved, (key, beside)
+            )
         except Unavailable:
             return _found(held, [], prints, mark or self._unsaved_marks.get(scope))
 
@@ -68,14 +73,16 @@ class Checkpoints:
         if floor and not any(name.startswith(ACTIVE) for _, name in usable):
             if not await self._should_restore(entries[-1], origin):
                 self._drop(entries[-1])
-                return await self.find(scope, prints)
+                return await self.find(scope, prints, beside)
             usable = held | usable
         stored = vault.open(sealed_mark, key, Mark)
         if not mark:  # One that does not match still tells of a client that edits.
             mark = self._unsaved_marks.get(scope)
         if stored and (not mark or prints.rfind(stored.fingerprint) > prints.rfind(mark.fingerprint)):
             mark = stored
-        return _found(usable, leases, prints, mark)
+        found = _found(usable, leases, prints, mark)
+        found.beside = other or b""
+        return found
 
     async def save(self, scope: Scope, checkpoint: Checkpoint, *, active: bool) -> Checkpoint:
         name = f"{ACTIVE}{checkpoint.revision}{_suffix(checkpoint)}" if active else _prepared_slot(checkpoint)
@@ -121,15 +128,14 @@ class Checkpoints:
         await self._vault.write_now([key])
 
     async def fact(self, name: str) -> bool | None:
-        key = self._fact_key(name)
-        if (fact := self._facts.get(key)) is None and (fact := await self._vault.get(key, bool)) is not None:
-            self._facts[key] = fact
+        fact = self._facts.get(name)
+        if fact is None and (fact := await self._vault.get(self._fact_key(name), bool)) is not None:
+            self._facts[name] = fact
         return fact
 
     def keep_fact(self, name: str, fact: bool, seconds: float) -> None:
-        key = self._fact_key(name)
-        if self._facts.get(key) != fact:
-            self._facts[key] = fact
+        if self._facts.get(name) != fact:
+            self._facts[name], key = fact, self._fact_key(name)
             self._vault.write_later(Record(key, self._vault.seal(fact, key), seconds=seconds))
 
     async def flush(self) -> None:
@@ -150,14 +156,19 @@ class Checkpoints:
             del self._unsaved_marks[scope]
 
     async def _read(
-        self, scope: Scope, prints: bytes, held: dict[Place, Checkpoint], unsaved: set[Place], key: str
-    ) -> tuple[dict[Place, Checkpoint], list[str], bytes | None]:
-        """The checkpoints, the leases' holders and the record at `key`. Raises Unavailable."""
+        self,
+        scope: Scope,
+        prints: bytes,
+        held: dict[Place, Checkpoint],
+        unsaved: set[Place],
+        keys: tuple[str, str],
+    ) -> tuple[dict[Place, Checkpoint], list[str], list[bytes | None]]:
+        """The checkpoints, the leases' holders and the records at `keys`. Raises Unavailable."""
         found: dict[Place, Checkpoint] = {}
         leases = []
         while True:
-            slots, record = await self._vault.ask(
-                self._vault.backend.find, scope, prints, held.keys() - unsaved, key
+            slots, records = await self._vault.ask(
+                self._vault.backend.find, scope, prints, held.keys() - unsaved, *keys
             )
             for slot in slots:
                 if slot.name == LEASE:
@@ -166,7 +177,7 @@ class Checkpoints:
                     found[slot[:2]] = checkpoint
             active = [slot[:2] for slot in slots if slot.name.startswith(ACTIVE)]
             if not active or any(place in found for place in active):
-                return found, leases, record
+                return found, leases, records
             # One that is damaged, or of a later format, must not hide those before it.
             prints = prints[: prints.find(active[0][0])]
 
@@ -213,11 +224,11 @@ class Checkpoints:
     def _entries_along(self, prints: bytes) -> list[_Entry]:
         entries = []
         for fingerprint in matches(prints, self._entries.keys()):
-            entry = self._entries[short(fingerprint)]
+            entry = self._entries[index := short(fingerprint)]
             if entry.fingerprint == fingerprint:
                 entries.append(entry)
-                self._entries.move_to_end(short(fingerprint))
-                if any(name.startswith(ACTIVE) for name in entry.slots):
+                self._entries.move_to_end(index)
+                if has_active(entry.slots):
                     break
         return entries
 

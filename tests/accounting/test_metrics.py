@@ -3,6 +3,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from proxy.accounting.metric_table import COUNTERS, HISTOGRAMS
 from proxy.accounting.metrics import PREFIX, Metrics
 from tests.standin import Fault, Provider
 from tests.support.agent import MODEL, post
@@ -32,9 +33,9 @@ async def test_model_names_cannot_grow_the_labels_or_take_a_place_unaccepted():
 
 async def test_the_docs_list_every_metric_with_its_labels():
     metrics = Metrics()
-    served = {}
+    served, declared = {}, COUNTERS | HISTOGRAMS | {"build_info": [("version", "python")]}
     for name, kind in re.findall(rf"# TYPE {PREFIX}(\w+) (\w+)", (await metrics.exposition()).decode()):
-        labels = metrics.registry._names_to_collectors[PREFIX + name]._labelnames
+        labels = declared.get(name.removesuffix("_total"), [()])[0]
         served[name] = kind, " ".join(labels).replace("model team cohort", "who").split()
     rows = re.findall(
         r"^\| `(\w+)` \| (counter|gauge|histogram) \|([^|]*)\|",

@@ -93,7 +93,7 @@ class Bench:
 
     async def proxy(self, name="proxy", store=None, command=COMMAND, **settings):
         port, admin = free_port(), free_port()
-        flags = ["--upstream", self.upstream, "--port", port, "--admin-port", admin, "--strategy", "summary"]
+        flags = ["--upstream", self.upstream, "--port", port, "--admin-port", admin]
         flags += ["--store", store or self.folder / f"{port}.db"]
         settings["secret"] = "5e" * 32
         env = {f"COMPACTION_PROXY_{name.upper()}": value for name, value in settings.items()}

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from proxy.compaction.keep import breakpoints
 from proxy.compaction.keep.payback import trim_if_it_pays
@@ -89,7 +90,7 @@ def test_a_cold_cache_is_cut_before_the_rent_has_paid():
 
 
 def test_the_dearer_a_miss_the_rarer_the_cuts():
-    caches = (replace(PREFIX, read=1), PREFIX, cache_of("deepseek-r1:7b", {}))
+    caches = (structs.replace(PREFIX, read=1), PREFIX, cache_of("deepseek-r1:7b", {}))
     free, usual, local = (lived(cache)[0] for cache in caches)
     assert len(free) > len(usual) > len(local)
     assert all(trim.why.startswith("paid back in ") for trim in usual.values())
@@ -118,7 +119,7 @@ def test_where_reasoning_is_withheld_a_cut_waits_for_the_start_of_a_turn():
     thought = {"type": "reasoning", "encrypted_content": "A" * 2000}
     work = [TASK, *(x for n in range(60) for x in (thought, *steps(1, " abc" * 1500)))]
     within, after = numbered(work), numbered([*work, message("assistant", "Done."), TASK])
-    hard = replace(NEWEST, output=40)
+    hard = structs.replace(NEWEST, output=40)
     assert not trim_if_it_pays(situation(within, hard, limit=500_000), within, lambda _: False)
     assert trim_if_it_pays(situation(after, hard, limit=500_000), after, lambda _: False)
 
@@ -131,7 +132,7 @@ def test_base64_is_not_taken_for_text():
 
 def test_a_trim_comes_before_the_limit_and_the_long_context_price():
     assert decide(situation(WORK[:51], limit=35_000)).why == "near the limit"
-    stepped = replace(PREFIX, long_context_above=30_000)
+    stepped = structs.replace(PREFIX, long_context_above=30_000)
     assert decide(situation(WORK[:43], stepped)).why == "back under the long-context price"
 
 

@@ -1,7 +1,7 @@
 import json
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from proxy.compaction.when.caches import cache_of
 from proxy.replay.meter import Meter

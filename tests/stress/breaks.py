@@ -63,8 +63,8 @@ def replies_get_other_line_endings(real, tap):
 
 
 @breaks("STABLE", "store.checkpoints.Checkpoints.find")
-async def a_checkpoint_is_overlooked_now_and_then(real, checkpoints, scope, prints):
-    return await real(checkpoints, scope, prints) if len(prints) // SIZE % 7 else Found()
+async def a_checkpoint_is_overlooked_now_and_then(real, checkpoints, scope, prints, beside=""):
+    return await real(checkpoints, scope, prints, beside) if len(prints) // SIZE % 7 else Found()
 
 
 @breaks("VALID", "history.cuts.Selector.select")

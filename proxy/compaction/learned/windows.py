@@ -3,9 +3,8 @@
 import asyncio
 import logging
 
-from cachetools import LRUCache, TTLCache
-
 from proxy import catalog
+from proxy.bounded import Bounded
 from proxy.compaction.ports import Turn
 from proxy.compaction.when.limits import Window
 from proxy.compaction.when.load import UNLIMITED, Load
@@ -31,14 +30,14 @@ _ASSUMED = Window(ASSUMED_WINDOW, "assumed")
 
 class Windows:
     def __init__(self) -> None:
-        self._listings: TTLCache[str, asyncio.Task[dict[str, int]]] = TTLCache(1000, _RELISTED_SECONDS)
-        self._looked_up: TTLCache[tuple[str, str], Window] = TTLCache(10_000, _RELISTED_SECONDS)
-        self._learned: TTLCache[tuple[str, str], int] = TTLCache(10_000, _REMEMBERED_SECONDS)
-        self._accepted: TTLCache[tuple[str, str], int] = TTLCache(10_000, _REMEMBERED_SECONDS)
-        self._most: TTLCache[tuple[str, str], Load] = TTLCache(10_000, _REMEMBERED_SECONDS)
-        self._shares_output: LRUCache[tuple[str, str], bool] = LRUCache(10_000)
-        self._counts_apart: LRUCache[tuple[str, str], bool] = LRUCache(10_000)
-        self._warned: LRUCache[str, bool] = LRUCache(1000)
+        self._listings: Bounded[str, asyncio.Task[dict[str, int]]] = Bounded(1000, _RELISTED_SECONDS)
+        self._looked_up: Bounded[tuple[str, str], Window] = Bounded(10_000, _RELISTED_SECONDS)
+        self._learned: Bounded[tuple[str, str], int] = Bounded(10_000, _REMEMBERED_SECONDS)
+        self._accepted: Bounded[tuple[str, str], int] = Bounded(10_000, _REMEMBERED_SECONDS)
+        self._most: Bounded[tuple[str, str], Load] = Bounded(10_000, _REMEMBERED_SECONDS)
+        self._shares_output: Bounded[tuple[str, str], bool] = Bounded(10_000)
+        self._counts_apart: Bounded[tuple[str, str], bool] = Bounded(10_000)
+        self._warned: Bounded[str, bool] = Bounded(1000)
 
     async def of(self, turn: Turn, model: str, *, is_side_call: bool = False) -> Window:
         """Where output counts against the window, a request's own cap on it is left out."""
@@ -59,14 +58,14 @@ class Windows:
             own.max_input_images or policy.max_input_images or UNLIMITED,
             own.max_input_items or policy.max_input_items,
         )
-        key = (turn.scope.tenant, model)
-        return Load(*map(min, most, self._most[key])) if key in self._most else most
+        learned = self._most.get((turn.scope.tenant, model))
+        return Load(*map(min, most, learned)) if learned else most
 
     def exceeded(self, turn: Turn, model: str, excess: Excess, sent: Load) -> None:
         """A stated figure counts only if the request was over it."""
         key, amount = (turn.scope.tenant, model), getattr(sent, excess.of)
         most = excess.most if 0 < excess.most < amount else amount * 9 // 10
-        known = self._most.get(key, Load())
+        known = self._most.get(key) or Load()
         if getattr(_LEAST, excess.of) <= most < getattr(known, excess.of):
             self._most[key] = known._replace(**{str(excess.of): most})
             log.warning("%r refused a request for its %s; taking %d as the most", model, excess.of, most)
@@ -80,7 +79,7 @@ class Windows:
 
     def _known(self, turn: Turn, model: str) -> Window:
         key = (turn.scope.tenant, model)
-        return self._corrected(key, _configured(turn, model) or self._looked_up.get(key, _ASSUMED))
+        return self._corrected(key, _configured(turn, model) or self._looked_up.get(key) or _ASSUMED)
 
     def _corrected(self, key: tuple[str, str], window: Window) -> Window:
         learned = self._learned.get(key)
@@ -90,13 +89,13 @@ class Windows:
         return window
 
     def largest_accepted(self, turn: Turn, model: str) -> int:
-        return self._accepted.get((turn.scope.tenant, model), 0)
+        return self._accepted.get((turn.scope.tenant, model)) or 0
 
     def accepted(self, turn: Turn, model: str, tokens: int) -> None:
         key = (turn.scope.tenant, model)
-        if tokens > self._accepted.get(key, 0):
+        if tokens > (self._accepted.get(key) or 0):
             self._accepted[key] = tokens
-            if self._learned.get(key, tokens) < tokens:
+            if (self._learned.get(key) or tokens) < tokens:
                 self._learned[key] = tokens
 
     def refused(
@@ -117,8 +116,8 @@ class Windows:
         # That a request larger than the known window was refused says nothing new.
         guess = int(size * SHRINK) if size <= known else 0
         if window := overflow.window or guess:
-            self._learned[key] = max(window, self.largest_accepted(turn, model), 256)
-            log.warning("%r overflowed; taking its window as %d tokens", model, self._learned[key])
+            window = self._learned[key] = max(window, self.largest_accepted(turn, model), 256)
+            log.warning("%r overflowed; taking its window as %d tokens", model, window)
 
     def hidden_overflow(self, turn: Turn, model: str, reply: Reply) -> ProviderError | None:
         """OpenRouter can turn an overflow into a success in which the model never ran.

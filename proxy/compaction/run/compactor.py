@@ -4,6 +4,8 @@ import asyncio
 from dataclasses import replace
 from functools import partial
 
+from msgspec import structs
+
 from proxy import faults
 from proxy.compaction.keep.layout import Draft
 from proxy.compaction.keep.notices import with_notice
@@ -70,7 +72,7 @@ class Compactor:
     async def _trim(self, compaction: Compaction, plan: Plan) -> Checkpoint | None:
         turn, now = compaction.turn, _situation(compaction, plan)
         if now.cache.takes_breakpoints and await self._support.takes_breakpoints(turn) is False:
-            now = replace(now, cache=replace(now.cache, takes_breakpoints=False))
+            now = replace(now, cache=structs.replace(now.cache, takes_breakpoints=False))
         if not compaction.scene.can_recall or not (
             draft := await asyncio.to_thread(trimmed, compaction, now)
         ):

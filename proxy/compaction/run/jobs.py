@@ -7,9 +7,10 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from cachetools import FIFOCache
+from msgspec.structs import replace
 
 from proxy.background import Tasks
 from proxy.compaction.ports import Books, CheckpointStore, Found, Turn

@@ -3,7 +3,9 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from proxy import catalog
 from proxy.compaction.policy import Model
@@ -15,8 +17,7 @@ _GPT_VERSION = re.compile(r"(?<![a-z])gpt-(\d)(?:\.(\d\d?))?(?!\d)")
 _MINUTE = 60
 
 
-@dataclass(slots=True, frozen=True)
-class Cache:
+class Cache(Struct, frozen=True):
     kind: str
     seconds: float  # for which an unused prompt stays
     read: float

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from proxy.compaction.policy import Policy
 
 
@@ -13,8 +15,7 @@ class Window:
     source: str
 
 
-@dataclass(slots=True, frozen=True)
-class Limits:
+class Limits(Struct, frozen=True):
     window: int
     limit: int  # compact from here
     early: int  # prepare, or remind, from here

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from proxy.compaction.ports import Found, Turn
 from proxy.compaction.records import Checkpoint, Mark
 from proxy.compaction.when.offer import Offer
@@ -29,8 +31,7 @@ class Hidden:
         return -self.steps.tokens_saved
 
 
-@dataclass(slots=True)
-class Position:
+class Position(Struct):
     """Where a request stands among the checkpoints and marks along its history."""
 
     found: Found

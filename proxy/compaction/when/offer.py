@@ -1,6 +1,6 @@
 """How the recall tool is declared to a provider."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from proxy.compaction.ports import Feature
 
@@ -8,7 +8,6 @@ from proxy.compaction.ports import Feature
 FORMS: tuple[Feature, ...] = ("additional_tools", "function_tools")
 
 
-@dataclass(slots=True, frozen=True)
-class Offer:
+class Offer(Struct, frozen=True):
     form: Feature
     is_proven: bool  # the provider is known to take it

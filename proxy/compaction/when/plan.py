@@ -1,6 +1,6 @@
 """A measured request: where it stands, how large it is, and what it may grow to."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from proxy.compaction.records import Checkpoint, ShadowTrims
 from proxy.compaction.when.limits import Limits, Window
@@ -8,8 +8,7 @@ from proxy.compaction.when.measure import Estimate, Position
 from proxy.compaction.when.rent import Cut
 
 
-@dataclass(slots=True, frozen=True)
-class Plan:
+class Plan(Struct, frozen=True):
     position: Position
     window: Window
     limits: Limits

@@ -1,23 +1,21 @@
 """What is kept of a response, so that a later request can chain from it."""
 
-from dataclasses import dataclass
-
 import msgspec
+from msgspec import Struct
 
 from proxy.compaction.ports import Turn
 from proxy.compaction.when.measure import Position
-from proxy.exchange.chains.resolve import LocalLinks, Resolved
+from proxy.exchange.chains.resolve import Resolved
 from proxy.exchange.request import Request
 from proxy.responses import wire
 from proxy.responses.items import type_of
 from proxy.responses.wire import Json
-from proxy.store.chains import Chains, Link, ancestors_through
+from proxy.store.chains import Chains, Link, LocalLinks, ancestors_through
 
 _MAX_ID_CHARACTERS = 2000
 
 
-@dataclass(slots=True)
-class Recorder:
+class Recorder(Struct):
     chains: Chains
     local: LocalLinks | None
     resolved: Resolved

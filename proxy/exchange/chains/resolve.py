@@ -1,8 +1,6 @@
 """Turns whatever a client sent into a whole history: a string, a chain, or our own compaction items."""
 
-from dataclasses import dataclass
-
-from cachetools import LRUCache
+from msgspec import Struct
 
 from proxy import faults
 from proxy.background import offload
@@ -13,16 +11,13 @@ from proxy.history.outline import History
 from proxy.responses import wire
 from proxy.responses.body import Body, read_body
 from proxy.responses.items import SEALED_MARKER, Kind, message
-from proxy.store.chains import Chain, Chains, Link
+from proxy.store.chains import Chain, Chains, Link, LocalLinks
 from proxy.store.cipher import Cipher
-
-LocalLinks = LRUCache[str, Link]
 
 _INLINE_BYTES = 1 << 20
 
 
-@dataclass(slots=True)
-class Resolved:
+class Resolved(Struct):
     sent: Body
     history: History
     output_cap: int
@@ -35,6 +30,7 @@ class Resolved:
     was_fetched: bool = False  # its chain came from the provider and is not kept, so no link can build on it
     keeps_history: bool = False  # the client does not rely on our items to remember
     label: str = ""  # inherited from the chain or an item
+    unconfirmed: str = ""  # the store's key for `parent`, if only memory has been asked
 
 
 class Resolver:
@@ -57,6 +53,8 @@ class Resolver:
         local: LocalLinks | None,
         steering: bytes = b"",
         fetched: Chain | None = None,
+        *,
+        may_confirm_later: bool = False,
     ) -> Resolved:
         """`steering` is input that the provider holds, and will put before this request's. Raises Refusal."""
         body, chains = sent.body, self._chains
@@ -71,14 +69,17 @@ class Resolver:
             resolved.parent = await chains.get(caller.tenant, resolved.conversation_id)
             resolved.is_whole = False
         elif resolved.previous_id:
-            chain = fetched or await chains.resolve(caller.tenant, resolved.previous_id, local)
+            chain = fetched or await chains.resolve(
+                caller.tenant, resolved.previous_id, local, may_confirm_later=may_confirm_later
+            )
             resolved.parent, resolved.label = (chain.head, chain.head.label) if chain else (None, "")
             resolved.keeps_history, resolved.was_fetched = True, fetched is not None
             resolved.is_whole = bool(chain and chain.runs is not None)
             if chain and chain.runs is not None:
                 resolved.delta = wire.join([steering, items_of(body.raw("input"))])
-                unchained = read_body(body.edited({"previous_response_id": None, "input": b"[]"}))
-                resolved.history = await self._read(caller, unchained, [*chain.runs, resolved.delta])
+                whole = body.edited({"previous_response_id": None}, [*chain.runs, resolved.delta])
+                resolved.history = await self._memo.read(whole, caller.tenant_key, caller.label)
+                resolved.unconfirmed = chain.unconfirmed
         elif not body.has_item_array and (items := items_of(body.raw("input"))):
             resolved.history = await self._read(caller, body, [items])
 
@@ -91,6 +92,9 @@ class Resolver:
             resolved.history = await self._read(caller, history.body, opened.runs)
             resolved.was_opened, resolved.label = True, opened.label
         return resolved
+
+    async def is_confirmed_by(self, sealed: bytes, resolved: Resolved) -> bool:
+        return await self._chains.is_confirmed_by(sealed, resolved.unconfirmed, resolved.parent)
 
     async def with_items_opened(self, caller: Caller, data: bytes | None) -> bytes | None:
         """For the routes that add `items` to a conversation. None if none of them is ours. Raises Refusal."""

@@ -1,6 +1,8 @@
 """The provider holds the history. The proxy fetches it if need be, or else asks the provider to compact."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from proxy.accounting.books import Books
 from proxy.compaction.learned.support import Support

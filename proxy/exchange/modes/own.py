@@ -1,8 +1,8 @@
 """The client asks for a compaction of its own. The provider makes it if it can, and otherwise we do."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import msgspec
+from msgspec.structs import replace
 
 from proxy.compaction.matching import Matcher
 from proxy.compaction.ports import Feature
@@ -56,7 +56,7 @@ class OwnCompaction:
         """`context_management`, with the client's threshold as our limit."""
         policy = request.turn.policy
         limit = min(policy.limit, threshold_asked(request.turn.history.body) or policy.limit)
-        turn = replace(request.turn, policy=msgspec.structs.replace(policy, limit=limit))
+        turn = replace(request.turn, policy=replace(policy, limit=limit))
         request = replace(request, turn=turn)
         demand = Cause(USER_REQUESTED) if request.override == "now" else None
         return self._managed(request, await self.whole.planned(request, demand))

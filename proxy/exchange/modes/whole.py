@@ -1,6 +1,8 @@
 """The usual mode: the proxy has the whole history, and the compacting is its own."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from proxy.compaction.engine import Engine
 from proxy.compaction.learning import Learner

@@ -1,10 +1,11 @@
 """Takes a request's body from the client, within the limits of size and time."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 
 from aiohttp import HttpVersion11, web
+from msgspec import Struct
 
 from proxy.background import offload
 from proxy.compression import ENCODINGS, Corrupt, Decoder, TooLarge, encode
@@ -13,10 +14,10 @@ from proxy.responses.errors import Refusal
 from proxy.server.headers import Headers, encoding_of, for_new_bytes
 
 _INLINE_BYTES = 2 << 20
+_NO_TIMEOUT = contextlib.nullcontext()
 
 
-@dataclass(slots=True, frozen=True)
-class Received:
+class Received(Struct, frozen=True):
     original: bytes
     plain: bytes | None  # None for an encoding that we cannot read, which the provider then judges
     encoding: str
@@ -51,7 +52,7 @@ async def _read(request: web.BaseRequest, admission: Admission, ticket: Ticket, 
     admission.check_room(request.content_length or 0)
     content, chunks, is_sized = request.content, [], request.content_length is not None
     try:
-        async with asyncio.timeout(seconds):
+        async with _NO_TIMEOUT if content.is_eof() else asyncio.timeout(seconds):
             # `readany` joins what is waiting, which for a body of known length would be a second copy.
             while chunk := (await content.readchunk())[0] if is_sized else await content.readany():
                 admission.check_size(ticket.bytes + len(chunk))

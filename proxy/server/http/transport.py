@@ -45,26 +45,30 @@ class _Body:
         )
 
     def ready(self) -> bytes:
+        content = self._content
         # aiohttp would resume its parser once for each event that is waiting.
-        if not self._content.at_eof() and len(waiting := self._content._buffer) > 1:
+        if not content.at_eof() and len(waiting := content._buffer) > 1:
             joined = b"".join(waiting)
             waiting.clear()
             waiting.append(joined)
         try:
-            piece = self._content.read_nowait()
+            piece = content.read_nowait()
         except aiohttp.ClientError:
             raise _cut() from None
-        self.has_ended = self._content.at_eof()
+        self.has_ended = content.at_eof()
         return piece
 
     async def read(self) -> bytes:
         content = self._content
         try:
-            while not (content.is_eof() or content._buffer or content.exception()):
+            while not (content._eof or content._buffer or content._exception):
                 await content._wait("read")
         except aiohttp.ClientError:
             raise _cut() from None
         return self.ready()
+
+    def waiting_deltas(self) -> list[bytes]:
+        return []  # A piece is all that has arrived.
 
     def is_ended_by(self, reply: Reply) -> bool:
         return self.has_ended or reply.is_final

@@ -49,8 +49,8 @@ class Connection:
         return Visit(self._books, "websocket", self.lifecycle.config.policy.team, "responses")
 
     def count_links(self) -> None:
-        self.ticket.adjust(int(self.links.currsize) - self._counted_bytes)
-        self._counted_bytes = int(self.links.currsize)
+        self.ticket.adjust(self.links.size - self._counted_bytes)
+        self._counted_bytes = self.links.size
 
     @contextlib.contextmanager
     def at_work(self) -> Iterator[None]:
@@ -68,7 +68,7 @@ class Connection:
 
     def _forget_histories(self) -> None:
         """The provider still has them. At the limit, the client is asked to send its history again."""
-        for name, link in list(self.links.items()):
+        for name, link in self.links.items():
             if link.is_upstream:
                 self.links[name] = msgspec.structs.replace(
                     link, has_content=False, leading=None, input=b"", output=b""

@@ -7,6 +7,7 @@ from collections import deque
 from proxy.responses.reply import Event
 
 Frame = tuple[Event, bytes]
+DELTA = Event(type="response.delta")  # stands for any, which is then not parsed
 
 _MAX_FRAMES = 256
 _MAX_BYTES = 1 << 20
@@ -20,14 +21,20 @@ class Inbox:
         self._bytes = 0  # put since the lane last caught up
         self._news = asyncio.Event()
 
-    async def put(self, frame: Frame) -> None:
+    def put(self, frame: Frame) -> bool:
+        """Returns whether to wait for `handled`: a slow client slows the provider, and fills no memory."""
+        if not self.frames:
+            self.handled.clear()
+            self._news.set()
         self.frames.append(frame)
-        self.handled.clear()
-        self._news.set()
         self._bytes += len(frame[1])
-        # A slow client slows the provider, and fills no memory.
-        if len(self.frames) > _MAX_FRAMES or self._bytes > _MAX_BYTES:
-            await self.handled.wait()
+        return len(self.frames) > _MAX_FRAMES or self._bytes > _MAX_BYTES
+
+    def take_deltas(self) -> list[bytes]:
+        frames, deltas = self.frames, []
+        while frames and frames[0][0] is DELTA:
+            deltas.append(frames.popleft()[1])
+        return deltas
 
     async def close(self) -> None:
         """Returns once the lane has passed on what had arrived."""

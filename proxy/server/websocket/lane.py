@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 _MAX_WAITING_FRAMES = 1024
 _SUCCESSOR_SECONDS = 5
+_SHORT_INPUT_BYTES = 16 << 10  # not worth a copy to be rid of
 # A client that begins anew rarely goes back, so beyond this its earlier chains are let go.
 _ABANDONED_CHAIN_BYTES = 4 << 20
 
@@ -47,7 +48,7 @@ class Lane:
         self._connection, self.name, self._driver, self._exchange = connection, name, driver, exchange
         self.inbox = Inbox()
         self._waiting: deque[Queued | bytes] = deque()  # requests, and other frames that came behind them
-        self._settings = b""  # of the last request, which a successor inherits
+        self._settings = read_body(b"{}")  # of the last request, which a successor inherits
         self._response_ids: list[str] = []
         self._last_id = ""  # of the last response that the client was shown
         self._joined_last = ""  # of the last one in which the model recalled
@@ -98,7 +99,7 @@ class Lane:
         if not (frame := await self._receive(until)):
             return b""
         event, data = frame
-        if event.type.startswith("response.steer.") or self._is_late(frame):
+        if event.type.startswith("response.steer.") or (not self.response_id and self._is_late(frame)):
             await self._connection.to_client(data)
             return b""
         if event.response and not self.response_id:
@@ -152,10 +153,12 @@ class Lane:
 
     async def _respond(self, request: Queued) -> None:
         connection, body = self._connection, request.sent.body
-        self._settings = body.edited({"input": None})
-        if not request.previous_id and connection.links.currsize > _ABANDONED_CHAIN_BYTES:
+        self._settings = (
+            body if len(body.raw("input")) < _SHORT_INPUT_BYTES else read_body(body.edited({}, []))
+        )
+        if not request.previous_id and connection.links.size > _ABANDONED_CHAIN_BYTES:
             while self._response_ids:
-                connection.links.pop(self._response_ids.pop(), None)
+                connection.links.discard(self._response_ids.pop())
         caller = connection.caller
         # A handshake's `now` is for its first real request.
         if caller.override == "now" and bytes(body.raw("generate")) != b"false":
@@ -171,7 +174,7 @@ class Lane:
             return False
         connection.steering.applied(target)
         changes = {"previous_response_id": wire.dumps(target), "input": b"[%s]" % queued}
-        request = read_body(self._settings).edited(changes)
+        request = self._settings.edited(changes)
         self.is_in_flight, self._other_frames = True, connection.other_frames
         self.response_id = as_text(event.response and event.response.id)
         sent = await self._exchange.resolver.read(connection.caller, request)
@@ -213,9 +216,7 @@ class Lane:
     async def _begin_successor(self, target: str) -> None:
         if any(isinstance(queued, Queued) and queued.previous_id == target for queued in self._waiting):
             return  # That request takes the input along.
-        request = read_body(self._settings).edited(
-            {"previous_response_id": wire.dumps(target), "input": b"[]"}
-        )
+        request = self._settings.edited({"previous_response_id": wire.dumps(target), "input": b"[]"})
         if (sent := await self._exchange.resolver.read(self._connection.caller, request)) is not None:
             self._connection.ticket.adjust(len(request))
             self._waiting.appendleft(Queued(sent, target))
@@ -258,7 +259,7 @@ class Lane:
 
     def _is_late(self, frame: Frame) -> bool:
         """An error event may be followed by the end of the response that it was about."""
-        return not self.response_id and self._failed_id(frame) == self._last_id != ""
+        return self._failed_id(frame) == self._last_id != ""
 
     @staticmethod
     def _failed_id(frame: Frame) -> str:

@@ -18,6 +18,7 @@ from proxy.exchange.exchange import Exchange
 from proxy.exchange.visit import Visit
 from proxy.responses import wire
 from proxy.responses.body import Body
+from proxy.responses.deltas import is_delta
 from proxy.responses.errors import Refusal
 from proxy.responses.reply import Event, read_event
 from proxy.server import headers as header_rules
@@ -25,6 +26,7 @@ from proxy.server.lifecycle import Lifecycle
 from proxy.server.outbound import UpstreamSocket
 from proxy.server.upstream import CallersUpstream
 from proxy.server.websocket.connection import ClientSocket, Connection
+from proxy.server.websocket.inbox import DELTA
 from proxy.server.websocket.lane import Lane, Queued
 
 _MAX_LANES = 64
@@ -194,9 +196,11 @@ class _Session:
         with contextlib.suppress(ConnectionError):
             while (frame := await connection.upstream.receive()).type in _DATA:
                 if frame.type is WSMsgType.TEXT and self._lanes:
-                    event = read_event(frame.data)
-                    if lane := self._lane_of(event):
-                        await lane.inbox.put((event, frame.data))
+                    data = frame.data
+                    event = DELTA if is_delta(data) and b'"stream_id"' not in data else read_event(data)
+                    if lane := (event is DELTA and self._lanes.get("")) or self._lane_of(event):
+                        if lane.inbox.put((event, data)):
+                            await lane.inbox.handled.wait()
                         continue
                 await connection.client.send_frame(frame.data, frame.type)
             with contextlib.suppress(TimeoutError):
@@ -211,7 +215,7 @@ class _Session:
 
     def _lane_of(self, event: Event) -> Lane | None:
         lane = self._lanes.get(name := wire.as_text(event.stream_id))
-        if name:
+        if name or (lane and not event.error):
             return lane
         # The refusal of a lane names none, and some providers never do.
         in_flight = [other for other in self._lanes.values() if other.is_in_flight]

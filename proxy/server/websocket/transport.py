@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable
 from typing import Protocol, TypeVar
 
-from aiohttp import WSCloseCode
+from aiohttp import WSCloseCode, WSMsgType
 
 from proxy.exchange.ports import Head
 from proxy.exchange.silence import timed_out
@@ -13,6 +13,7 @@ from proxy.responses.errors import Refusal
 from proxy.responses.reply import Reply
 from proxy.responses.wire import Json
 from proxy.server.websocket.connection import Connection
+from proxy.server.websocket.inbox import Inbox
 
 T = TypeVar("T")
 _FRAMES = Head(framing="frames")
@@ -22,6 +23,7 @@ class Line(Protocol):
     """A lane, as one of its requests sees it."""
 
     name: str
+    inbox: Inbox
 
     async def submit(self, data: bytes) -> None: ...
 
@@ -46,6 +48,9 @@ class _Frames:
         frame = await self._line.next_frame()
         self.has_ended = frame is None
         return frame or b""
+
+    def waiting_deltas(self) -> list[bytes]:
+        return self._line.inbox.take_deltas()
 
     def is_ended_by(self, reply: Reply) -> bool:
         self.has_ended = self.has_ended or self._line.is_ended_by(reply)
@@ -77,8 +82,9 @@ class FrameTransport:
         """Frames have no headers."""
 
     async def write(self, pieces: list[bytes], *, is_last: bool) -> None:
+        send = self._connection.client.send_frame
         for frame in pieces:
-            await self._connection.to_client(frame)
+            await send(frame, WSMsgType.TEXT)
 
     async def break_off(self, refusal: Refusal) -> None:
         await self._connection.refuse(self._line.name, refusal)

@@ -56,16 +56,24 @@ class RedisBackend:
     async def close(self) -> None:
         await self._link.close()
 
+    def holds_only(self, prints: bytes, known: Set[tuple[bytes, str]]) -> bool:
+        return False
+
     async def find(
-        self, scope: Scope, prints: bytes, known: Set[tuple[bytes, str]], key: str
-    ) -> tuple[list[Slot], bytes | None]:
+        self, scope: Scope, prints: bytes, known: Set[tuple[bytes, str]], key: str, beside: str
+    ) -> tuple[list[Slot], list[bytes | None]]:
         keys = (_slots(scope), _PREFIX + (key or scoped_key(scope, "none")))
         names = b"".join(fingerprint + name.encode() + b";" for fingerprint, name in known)
-        record, *flat = await self._link.script(scripts.FIND, keys, (prints, names, self._retention_ms))
+        arguments = (prints, names, self._retention_ms)
+        if beside:
+            found, other = await self._link.script_and(self._reading(beside), scripts.FIND, keys, arguments)
+        else:
+            found, other = await self._link.script(scripts.FIND, keys, arguments), None
+        record, *flat = found
         slots = [
             Slot(flat[i], flat[i + 1].decode(errors="replace"), flat[i + 2]) for i in range(0, len(flat), 3)
         ]
-        return slots, record or None
+        return slots, [record or None, other]
 
     async def put_first(self, scope: Scope, slot: Slot, replacing: str) -> bytes:
         key = _slots(scope) + slot.fingerprint
@@ -78,13 +86,12 @@ class RedisBackend:
         return bool(await self._link.script(scripts.LEASE, [key], (holder, _ms(seconds))))
 
     async def read(self, keys: Sequence[str]) -> list[bytes | None]:
-        # Use keeps a link alive. Other records are written again, or expire sooner by design.
-        renewal = ("PX", self._retention_ms)
-        return await self._link.commands(
-            [
-                ("GETEX", _PREFIX + key, *renewal) if ":link:" in key else ("GET", _PREFIX + key)
-                for key in keys
-            ]
+        return await self._link.commands([self._reading(key) for key in keys])
+
+    def _reading(self, key: str) -> Command:
+        """Use keeps a link alive. Other records are written again, or expire sooner by design."""
+        return (
+            ("GETEX", _PREFIX + key, "PX", self._retention_ms) if ":link:" in key else ("GET", _PREFIX + key)
         )
 
     async def write(self, records: Sequence[Record]) -> None:

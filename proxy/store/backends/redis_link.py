@@ -105,6 +105,13 @@ class RedisLink:
             # Not SCRIPT LOAD, which in a cluster needs every node to be up.
             return await self.command("EVAL", text, len(keys), *keys, *arguments)
 
+    async def script_and(self, command: Command, text: str, keys: Command, arguments: Command) -> list[Any]:
+        """A script and a command, whose key may be on another node, in one round trip."""
+        try:
+            return await self.commands([("EVALSHA", _digest(text), len(keys), *keys, *arguments), command])
+        except NoScriptError:
+            return [await self.script(text, keys, arguments), await self.command(*command)]
+
     async def keys(self, pattern: str) -> list[bytes]:
         return [key async for key in self._client.scan_iter(pattern, count=1000)]
 

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from proxy.compaction.records import Scope
 from proxy.history.fingerprint import matches, short
-from proxy.store.backend import ACTIVE, AccountChange, Record, Slot, StoredAccount, StoreError
+from proxy.store.backend import AccountChange, Record, Slot, StoredAccount, StoreError, has_active
 from proxy.store.backends.sqlite_company import Company
 from proxy.store.backends.sqlite_tables import Tables
 
@@ -121,23 +121,30 @@ class SqliteBackend:
             self._indexed_at = stamp
         return result
 
+    def holds_only(self, prints: bytes, known: Set[tuple[bytes, str]]) -> bool:
+        return not self._company and self._stamp[:] == self._indexed_at and set(self._places(prints)) == known
+
     async def find(
-        self, scope: Scope, prints: bytes, known: Set[tuple[bytes, str]], key: str
-    ) -> tuple[list[Slot], bytes | None]:
+        self, scope: Scope, prints: bytes, known: Set[tuple[bytes, str]], key: str, beside: str
+    ) -> tuple[list[Slot], list[bytes | None]]:
         if self._stamp[:] != self._indexed_at:
             await self._run(self._reindex)
-        index, places = self._index, []
-        for fingerprint in matches(prints, index.keys()):
-            names = index.get(short(fingerprint), set())
-            places += [(fingerprint, name) for name in names]
-            if any(name.startswith(ACTIVE) for name in names):
-                self._used_slots.add(fingerprint)
-                break
+        places = self._places(prints)
         if all(place in known for place in places):
             slots = [Slot(*place, b"") for place in places]
         else:
             slots = await self._run(Tables.slots, list(dict(places)), set(known))
-        return slots, (await self.read([key]))[0] if key else None
+        return slots, await self.read([key, beside]) if key or beside else [None, None]
+
+    def _places(self, prints: bytes) -> list[tuple[bytes, str]]:
+        index, places = self._index, []
+        for fingerprint in matches(prints, index.keys()):
+            names = index.get(short(fingerprint), set())
+            places += [(fingerprint, name) for name in names]
+            if has_active(names):
+                self._used_slots.add(fingerprint)
+                break
+        return places
 
     async def put_first(self, scope: Scope, slot: Slot, replacing: str) -> bytes:
         winner: bytes = await self._run(
