@@ -107,11 +107,10 @@ class Examination:
         app, diagnosis, caller = self.app, self.diagnosis, self.prober.caller
         rehearsal = Rehearsal.within(diagnosis.window)
         # What the proxy sends upstream is in its own books.
+        through_proxy = msgspec.structs.replace(caller.destination, upstream=Upstream(self.proxy_url))
         client = replace(
             self.prober,
-            caller=replace(
-                caller, destination=replace(caller.destination, upstream=Upstream(self.proxy_url))
-            ),
+            caller=replace(caller, destination=through_proxy),
             headers=self.prober.headers | {"x-compaction": "now", "x-compaction-conversation": "doctor"},
             spent=[],
         )

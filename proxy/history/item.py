@@ -1,6 +1,6 @@
 """An item as planning sees it: its bytes, its class and its size."""
 
-from dataclasses import dataclass, replace
+from msgspec import Struct
 
 from proxy.history.tokens import Size, measure_item
 from proxy.responses import wire
@@ -8,8 +8,7 @@ from proxy.responses.items import WRAPPERS, Kind, caller_key, classify, pair_key
 from proxy.responses.wire import Json, as_text
 
 
-@dataclass(slots=True, eq=False)
-class Item:
+class Item(Struct, eq=False, gc=False):
     raw: wire.Bytes
     kind: Kind
     type: str
@@ -27,7 +26,12 @@ class Item:
 
     @classmethod
     def read(cls, raw: wire.Bytes, wrappers: tuple[str, ...] = WRAPPERS, size: Size | None = None) -> "Item":
-        value = wire.as_object(wire.loads(raw))
+        return cls._describing(wire.as_object(wire.loads(raw)), raw, wrappers, size)
+
+    @classmethod
+    def _describing(
+        cls, value: Json, raw: wire.Bytes, wrappers: tuple[str, ...], size: Size | None
+    ) -> "Item":
         size = size or measure_item(value)
         return cls(
             raw=raw,
@@ -46,14 +50,16 @@ class Item:
 
     @classmethod
     def of(cls, value: Json) -> "Item":
-        return cls.read(wire.dumps(value))
+        return cls._describing(value, wire.dumps(value), WRAPPERS, None)
 
     def value(self) -> Json:
         """Decoded on demand: kept, it would double the memory that a history takes."""
         return wire.as_object(wire.loads(self.raw))
 
     def changed_to(self, value: Json) -> "Item":
-        return replace(Item.of(value), kind=self.kind, handle=self.handle, is_whole=False)
+        changed = Item.of(value)
+        changed.kind, changed.handle, changed.is_whole = self.kind, self.handle, False
+        return changed
 
 
 def total(items: list[Item]) -> int:

@@ -1,5 +1,6 @@
 """A request's history in outline: a few bytes an item, extended as the history grows."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -8,7 +9,7 @@ from msgspec import Struct
 
 from proxy.history import fingerprint
 from proxy.history.fingerprint import SIZE
-from proxy.history.tokens import Size, measure_item
+from proxy.history.tokens import Size, measure_item, sample_text
 from proxy.responses import wire
 from proxy.responses.body import Body
 from proxy.responses.items import RECALL_TOOL, Kind, classify, is_media, names_recall, type_of
@@ -17,6 +18,8 @@ from proxy.responses.wire import Json
 _START = bytes(SIZE)
 _RECALL_TOOL = RECALL_TOOL.encode()
 _CONTEXT_FIELDS = ("instructions", "tools", "text")
+_SAMPLED_FROM_BYTES = 2 << 20
+_NEWEST_BYTES = 256 << 10  # These are likely to stay in view, so they are counted exactly.
 
 
 class Outline(Struct, frozen=True):
@@ -123,6 +126,15 @@ class History:
         if index not in self._sizes:
             self._sizes[index] = measure_item(self.value(index))
         return self._sizes[index]
+
+    def sample_sizes(self, start: int) -> None:
+        """If very much from `start` on is to be counted, size its old results from samples. They will go."""
+        if len(self.body.run(start)) < _SAMPLED_FROM_BYTES:
+            return
+        ends, kinds, sizes = self.body.ends, self.outline.kinds, self._sizes
+        for index in range(start, bisect_left(ends, ends[-1] - _NEWEST_BYTES)):
+            if kinds[index] == Kind.RESULT and index not in sizes:
+                sizes[index] = measure_item(self.value(index), sample_text)
 
     def context_bytes(self) -> int:
         return self._context[0]

@@ -3,11 +3,12 @@
 import base64
 import gzip
 import threading
-from dataclasses import dataclass
+from collections.abc import Callable
 from importlib import resources
 from typing import Any
 
 import tiktoken
+from msgspec import Struct
 
 from proxy import faults
 from proxy.responses import wire
@@ -22,6 +23,7 @@ _RESIZED_IMAGE_TOKENS = 1844
 _FILE_TOKENS = 2000
 _FILE_CHARACTERS_PER_TOKEN = 100
 _SLICE_CHARACTERS = 16_384  # A very long run of one character overflows the tokenizer's stack.
+_SAMPLE_CHARACTERS, _SAMPLE_SPACING = 128, 2048
 _NOT_READ = frozenset(
     {"type", "id", "call_id", "role", "status", "phase", "annotations", "logprobs"}
     | {"internal_chat_message_metadata_passthrough"}
@@ -54,7 +56,9 @@ def load_tokenizer() -> tiktoken.Encoding:
 
 def count_text(text: str) -> int:
     try:
-        encode = load_tokenizer().encode_ordinary
+        encode = (_encodings[0] if _encodings else load_tokenizer()).encode_ordinary
+        if len(text) <= _SLICE_CHARACTERS:
+            return len(encode(text))
         return sum(
             len(encode(text[at : at + _SLICE_CHARACTERS])) for at in range(0, len(text), _SLICE_CHARACTERS)
         )
@@ -63,28 +67,40 @@ def count_text(text: str) -> int:
         return len(text.encode()) // 3
 
 
+def sample_text(text: str) -> int:
+    """From a sixteenth of it, evenly spread. Over many texts it errs low, so no saving is overstated."""
+    if len(text) < 4 * _SAMPLE_CHARACTERS:
+        return count_text(text)
+    samples = max(1, len(text) // _SAMPLE_SPACING)
+    stride = len(text) // samples
+    # Not always the middle: results of one tool tend to share a layout.
+    starts = range(len(text) * 31 % (stride - _SAMPLE_CHARACTERS), samples * stride, stride)
+    # Each cut may split a token in two.
+    counted = count_text("".join([text[at : at + _SAMPLE_CHARACTERS] for at in starts])) - samples
+    return max(1, counted * len(text) // (samples * _SAMPLE_CHARACTERS))
+
+
 def count_field(raw: wire.Bytes) -> int:
     """`instructions`, `tools` or `text`."""
     value = wire.loads(raw)
     return count_text(value if isinstance(value, str) else wire.dumps(value).decode()) if value else 0
 
 
-@dataclass(slots=True)
-class Size:
+class Size(Struct, gc=False):
     tokens: int = ITEM_OVERHEAD
     hidden: int = 0  # the part of `tokens` that is not text
     images: int = 0
     unmeasured: bool = False  # only the provider knows the true size
 
 
-def measure_item(item: Json) -> Size:
+def measure_item(item: Json, count: Callable[[str], int] = count_text) -> Size:
     name = type_of(item)
     size = Size(unmeasured=name == "item_reference")
     texts: list[str] = []
     if name == "image_generation_call" and item.get("result"):
         item = item | {"result": {"type": "input_image", "image_url": item["result"]}}
     _gather(item, texts, size)
-    size.tokens += size.hidden + count_text("\n".join(texts))
+    size.tokens += size.hidden + count("\n".join(texts))
     return size
 
 
@@ -94,20 +110,22 @@ def _gather(value: Any, texts: list[str], size: Size) -> None:
     elif isinstance(value, list):
         for inner in value:
             _gather(inner, texts, size)
-    elif is_media(value) and value["type"] in IMAGE_TYPES:
-        is_blank = as_text(value.get("image_url")).endswith(BLANK_IMAGE)
-        size.images += not is_blank
-        detail = "low" if is_blank else as_text(value.get("detail"))
-        size.hidden += _IMAGE_TOKENS.get(detail, _RESIZED_IMAGE_TOKENS)
-    elif is_media(value):
-        size.unmeasured = True
-        size.hidden += max(_FILE_TOKENS, len(wire.dumps(value)) // _FILE_CHARACTERS_PER_TOKEN)
-    elif isinstance(value, dict):
+    elif isinstance(value, dict) and not is_media(value):
         for name, inner in value.items():
+            if name in _NOT_READ:
+                continue
             if name == "encrypted_content":
                 # Base64 around an envelope of some 650 bytes, at four bytes a token.
                 size.hidden += max(0, len(as_text(inner)) * 3 // 4 - 650) // 4
             elif name == "tools":
                 texts.append(wire.dumps(inner).decode())
-            elif name not in _NOT_READ:
+            else:
                 _gather(inner, texts, size)
+    elif isinstance(value, dict) and value["type"] in IMAGE_TYPES:
+        is_blank = as_text(value.get("image_url")).endswith(BLANK_IMAGE)
+        size.images += not is_blank
+        detail = "low" if is_blank else as_text(value.get("detail"))
+        size.hidden += _IMAGE_TOKENS.get(detail, _RESIZED_IMAGE_TOKENS)
+    elif isinstance(value, dict):
+        size.unmeasured = True
+        size.hidden += max(_FILE_TOKENS, len(wire.dumps(value)) // _FILE_CHARACTERS_PER_TOKEN)

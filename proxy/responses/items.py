@@ -113,12 +113,14 @@ def _classify_message(item: Json, wrappers: tuple[str, ...]) -> Kind:
 
 def pair_key(item: Json) -> str:
     """What an item shares with its call or its result."""
+    if type(call_id := item.get("call_id")) is str and call_id:
+        return call_id
     own_id = item.get("id") if type_of(item) in KEYED_BY_ID - {"item_reference"} else None
-    return as_text(item.get("call_id") or item.get("approval_request_id") or own_id)
+    return as_text(call_id or item.get("approval_request_id") or own_id)
 
 
 def caller_key(item: Json) -> str:
-    return as_text(as_object(item.get("caller")).get("caller_id"))
+    return as_text(as_object(item["caller"]).get("caller_id")) if "caller" in item else ""
 
 
 def texts(item: Json) -> Iterator[str]:

@@ -5,7 +5,8 @@ placed is left where it is: the bytes before a trim's first change stay the same
 """
 
 import re
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from proxy.compaction.keep.pointers import is_pointer
 from proxy.history.item import Item

@@ -9,7 +9,7 @@ from proxy.responses.items import RECALL_TOOL, STATE_TYPES, Kind, text_of
 
 _RULE_FILE = r"\b(?:SKILL|AGENTS(?:\.override)?|CLAUDE|GEMINI)\.md\b"
 # Few results pass this test of their bytes, and only those are decoded.
-_HINT = re.compile(rb"[Ss]kill|Instructions from: |\.md\b|description:")
+_HINTS = (b"kill", b"Instructions from: ", b".md", b"description:")
 _OPENING_CHARACTERS = 2000
 # A shell's report, a file reader's wrapper or a line number may come first.
 _PREAMBLE = r"\A(?:(?:.{0,200}\n){0,6}?(?:Output:|<content>|<file>)\n)?\s*"
@@ -42,7 +42,7 @@ def start_of_instruction(item: Item) -> int | None:
     """Where it begins in the result's text: rules may be appended to a file that was read."""
     if item.kind is not Kind.RESULT or item.type in STATE_TYPES or item.name == RECALL_TOOL:
         return None
-    if not _HINT.search(item.raw):
+    if max(map(bytes(item.raw).find, _HINTS)) < 0:
         return None
     text = text_of(item.value())
     if _SKILL.match(text[:_OPENING_CHARACTERS]):

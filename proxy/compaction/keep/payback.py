@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 
 from proxy.compaction.keep import breakpoints, trimming
@@ -69,11 +69,11 @@ def _deals(now: Situation, draft: Draft) -> Iterator[tuple[int, Deal]]:
         hit *= now.is_declared
         # Rent from before the last cut is spent: counting it would release kept reads at any price.
         calls = min(ages[start] + 1 - draft.recent_calls, since_cut)
-        deal = replace(
-            deal,
+        deal = Deal(
             freed=deal.freed + freed,
             token_calls=deal.token_calls + freed * max(1, calls),
             rewritten=before[-1] - before[hit],
+            reasoning=deal.reasoning,
         )
         yield start, deal
 

@@ -101,6 +101,7 @@ def read_scene(
     ]
     items = replacement_of(base, wrappers) if base else []
     inherited = len(items)
+    history.sample_sizes(start)
     own, hidden_end = items_from(history, start, hidden, wrappers)
     items += own
     cuts.settle_kinds(items)

@@ -12,6 +12,7 @@ from proxy.compaction.when.offer import Offer
 from proxy.history.outline import History
 from proxy.history.tokens import count_field
 from proxy.recall.hidden import end_of_response
+from proxy.responses.items import Kind
 from proxy.responses.wire import as_text
 
 _BYTES_PER_TOKEN = 4
@@ -162,12 +163,12 @@ def count_request(history: History, position: Position, size_of: Callable[[str],
     tokens += position.hidden_tokens(position.marked if mark else 0)
     visible = 0
     unmeasured = has_unknown_reference = False
+    history.sample_sizes(position.marked if mark else position.covered)
     for index in indexes:
-        item = history.value(index)
         size = history.size(index)
-        known = size_of(as_text(item.get("id"))) if size.unmeasured else None
+        known = size_of(as_text(history.value(index).get("id"))) if size.unmeasured else None
         tokens += size.tokens + (known or 0)
-        visible += size.tokens - size.hidden if item.get("type") != "reasoning" else 0
+        visible += size.tokens - size.hidden if history.outline.kinds[index] != Kind.REASONING else 0
         if size.unmeasured and known is None:
             unmeasured = True
             has_unknown_reference |= not size.hidden
