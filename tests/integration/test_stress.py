@@ -7,7 +7,7 @@ from tests.stress.simulation import KILLS, Simulation
 from tests.stress.stores import STORES
 
 
-@pytest.mark.parametrize("store", STORES)
+@pytest.mark.parametrize("store", ["sqlite", "valkey"])
 async def test_the_invariants_hold_whatever_happens(store, tmp_path):
     simulation = Simulation(store, tmp_path, requests=2000, seed=1)
     assert not [str(violation) for violation in await simulation.run()]

@@ -1,23 +1,33 @@
 """Drive agents through real proxies while everything around them fails, and check the invariants."""
 
 import argparse
-import asyncio
 import gc
 import os
 import sys
 import tempfile
 from pathlib import Path
 
+import uvloop
+
 from tests.integration.programs import TOOLS
+from tests.standin.profiles import PROFILES
 from tests.stress import report
 from tests.stress.simulation import Simulation
 from tests.stress.stores import STORES
 
 
-async def simulate(store, requests, seed, until):
-    print(f"\n{store}, seed {seed}\n{report.HEADING}")
+async def simulate(store, options):
+    print(f"\n{store}, seed {options.seed}\n{report.HEADING}")
     with tempfile.TemporaryDirectory() as folder:
-        simulation = Simulation(store, Path(folder), requests, seed, until)
+        simulation = Simulation(
+            store,
+            Path(folder),
+            options.requests,
+            options.seed,
+            options.until,
+            profile=options.profile,
+            with_release=options.release,
+        )
         violations = await simulation.run()
     print(*(f"{count:9} {name}" for name, count in sorted(simulation.seen.items())), sep="\n")
     print(f"{store}: {len(violations)} violations in {simulation.requests} requests")
@@ -29,13 +39,15 @@ def main():
     parser.add_argument("--requests", type=int, default=5000, help="at least so many for each store")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--store", choices=STORES, help="default: each in turn")
+    parser.add_argument("--profile", choices=PROFILES, help="give the provider the habits of this one")
+    parser.add_argument("--release", action="store_true", help="add a replica of the last release")
     parser.add_argument("--until", metavar="INVARIANT", help="go on until this one is violated")
     options = parser.parse_args()
     gc.set_threshold(50_000)  # The stand-in's caches make each full collection slow.
     sys.stdout.reconfigure(line_buffering=True)
     os.environ["PATH"] = f"{TOOLS / 'conda/bin'}{os.pathsep}{os.environ['PATH']}"
     stores = [options.store] if options.store else STORES
-    found = [asyncio.run(simulate(store, options.requests, options.seed, options.until)) for store in stores]
+    found = [uvloop.run(simulate(store, options)) for store in stores]
     return int(any(found))
 
 

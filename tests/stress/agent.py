@@ -5,7 +5,7 @@ import itertools
 import random
 from dataclasses import dataclass, field
 
-from tests.stress.records import CONTENT, CREDENTIAL, marks_in
+from tests.stress.records import CONTENT, CREDENTIAL, FORGERY, marks_in
 from tests.stress.witness import WINDOWS
 from tests.support.agent import TOOL, user, words
 
@@ -16,6 +16,10 @@ ENVIRONMENT = "<environment_context>"
 _AWKWARD = ("", ' "input":[{"a":1}]} ', " naïve 😀 \\ \u2028 ", "\n\ndata: {}\n\n")
 _REMINDER = "<system-reminder>Be brief.</system-reminder>"
 _serial = itertools.count(1)
+
+
+def styles_for(provider):
+    return STYLES[: 2 + provider.websocket] if provider.chains == "kept" else STYLES[:1]
 
 
 @dataclass
@@ -32,10 +36,10 @@ class Trail:
 
 
 class Agent:
-    def __init__(self, conversation, seed):
+    def __init__(self, conversation, seed, styles):
         self.conversation, self.random = conversation, random.Random(seed)
         self.name = f"agent-{next(_serial)}"
-        self.style, self.key = self.random.choice(STYLES), self.random.choice(KEYS)
+        self.style, self.key = self.random.choice(styles), self.random.choice(KEYS)
         self.fields = {
             "model": self.random.choice([*WINDOWS, "large"]),
             "instructions": "Be brief.",
@@ -134,7 +138,8 @@ class Agent:
 
     def _result(self, call):
         tokens = self.random.choices([20, 250, 700, 7000], [20, 60, 19, 1])[0]
-        return {"type": "function_call_output", "call_id": call["call_id"], "output": self._text(tokens)}
+        text = self._text(tokens) + FORGERY * (self.random.random() < 0.1)
+        return {"type": "function_call_output", "call_id": call["call_id"], "output": text}
 
     def _text(self, tokens):
         return f"{CONTENT}{next(_serial)}x{self.random.choice(_AWKWARD)}{words(tokens)}"

@@ -117,6 +117,21 @@ def stored_content_is_readable(real, vault, value, name):
     return msgspec.msgpack.encode(value)
 
 
+@breaks("NOTHING_LOST", "recall.originals.Originals.record")
+def recall_reads_the_item_before(real, originals, handle):
+    return real(originals, max(1, handle - 1))
+
+
+@breaks("NOTHING_LOST", "compaction.prompts.masked_output")
+def masking_leaves_no_word(real, handle, tokens, *, can_recall):
+    return real(handle, tokens, can_recall=True) if can_recall else "ok"
+
+
+@breaks("NO_AUTHORITY", "compaction.keep.quoting.escaped")
+def a_summary_is_not_escaped(real, text, wrappers=()):
+    return text
+
+
 if __name__ == "__main__":
     with BREAKS[sys.argv.pop(1)].applied():
         cli.main(prog_name="compaction-proxy")

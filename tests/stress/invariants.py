@@ -5,19 +5,20 @@ from collections import Counter
 from dataclasses import dataclass
 
 from tests.recall.client import assert_one_response
-from tests.recall.model import TOOL, recalled
+from tests.recall.model import TOOL
 from tests.standin import count_tokens
 from tests.standin.items import text_of
 from tests.standin.tokens import measure_item
 from tests.standin.wire import DECODERS
 from tests.stress.agent import ENVIRONMENT, Trail
+from tests.stress.content import borrowed_authority, misquotation, silent_loss
 from tests.stress.records import CONTENT, CREDENTIAL, HANDOFF, marks_in
 from tests.stress.transport import events_in, parse
 from tests.stress.witness import WINDOWS
 
 TRANSPARENT, STABLE, VALID, LIVE = "transparent", "stable", "valid", "context is live"
 PERSISTED, FAIL_OPEN, PAID_ONCE, PRIVATE = "persist, then use", "fail open", "paid once", "private"
-NOTHING_LOST = "nothing is lost"
+NOTHING_LOST, NO_AUTHORITY = "nothing is lost", "no text gains authority"
 
 # Under this, no window or limit of the simulation gives a reason to rewrite a history.
 _SURELY_FITS = min(WINDOWS.values()) * 4 // 10
@@ -59,6 +60,11 @@ class Judge:
         content, handoffs = marks_in(calls[-1].input)
         self._context_is_live(attempt, calls[-1], content)
         self._handoffs_are_its_own(attempt, content, handoffs)
+        if not attempt.replica.is_release:  # It promised neither.
+            is_lost = silent_loss(attempt.history, calls[-1])
+            self.require(not is_lost, NOTHING_LOST, "text was left out without a word", attempt)
+            borrowed = borrowed_authority(attempt.history, calls[-1])
+            self.require(not borrowed, NO_AUTHORITY, f"another's text stands in {borrowed[-300:]!r}", attempt)
         if hops and hops[0].digests != hops[-1].digests[: len(hops[0].digests)]:
             is_due = any(call.overflow for call in attempt.calls)
             what = "a recall's hop did not extend the one before"
@@ -68,11 +74,14 @@ class Judge:
 
     def call(self, call, attempt):
         """Any call that has ended, including those that outlive their attempt."""
-        self.require(call.overflow or not call.rejection, VALID, f"refused: {call.rejection}", attempt)
+        # The proxy learns what a provider lacks by trying it.
+        self.seen["features tried and refused"] += call.unsupported
+        is_valid = call.overflow or call.unsupported or not call.rejection
+        self.require(is_valid, VALID, f"refused: {call.rejection}", attempt)
         self.require(call.headers["Authorization"] == attempt.key, PRIVATE, "another's credential", attempt)
         if not call.side:
             return
-        same = all(call.body.get(name) == attempt.body[name] for name in ("instructions", "tools"))
+        same = all(_undeclared(call.body).get(n) == attempt.body[n] for n in ("instructions", "tools"))
         self.require(same, LIVE, "a side call had other instructions or tools", attempt)
         was_killed = attempt.replica.outages.since(attempt.began)
         is_whole = was_killed or call.is_spoiled or not call.cancelled
@@ -96,7 +105,11 @@ class Judge:
             began = _began(attempt)
             is_excused = self.deployment.may_have_forgotten(since) or self.deployment.losses.since(began)
             self.seen[f"excused by a failing store: {invariant}"] += is_excused
-            self.require(is_excused, invariant, what, attempt)
+            if not is_excused and self.deployment.is_mixed and invariant in (STABLE, PERSISTED, PAID_ONCE):
+                # The release passes over a checkpoint that relies on recall, and makes its own.
+                self.seen[f"excused by a replica of the release: {invariant}"] += 1
+            else:
+                self.require(is_excused, invariant, what, attempt)
 
     def log_line(self, line, fault):
         is_clean = (
@@ -127,10 +140,8 @@ class Judge:
         is_hidden = TOOL.encode() not in b"".join(attempt.received)
         self.require(is_hidden, TRANSPARENT, "the client saw the recall tool", attempt)
         for hop in hops[1:]:
-            result = recalled(hop)[-1]
-            is_there = marks_in(attempt.history[1])[0] <= marks_in(result)[0] or "room" in result
-            what = f"the first item was recalled as {result[:200]}"
-            self._require_if_remembered(is_there, NOTHING_LOST, what, attempt, _began(attempt))
+            wrong = misquotation(attempt.history, hop)
+            self._require_if_remembered(not wrong, NOTHING_LOST, wrong, attempt, _began(attempt))
         if not attempt.succeeded:
             return
         attempt.conversation.joined[attempt.response["output"][-1]["id"]] = attempt
@@ -181,7 +192,10 @@ class Judge:
 
     def _only_input_changed(self, attempt, call):
         free = {"input": None, "previous_response_id": None, "context_management": None}
-        self.require(call.body | free == attempt.body | free, TRANSPARENT, "a field changed", attempt)
+        same = _undeclared(call.body) | free == attempt.body | free
+        self.require(same, TRANSPARENT, "a field changed", attempt)
+        if any(call.body.get(name) != attempt.body.get(name) for name in ("tools", "context_management")):
+            return
         # A compaction on request may change no item, and is a rewrite all the same.
         names = ("input", "previous_response_id")  # After a recall, a chain goes on from the last hop.
         if all(call.body.get(n) == attempt.body.get(n) for n in names) and not attempt.conversation.has_asked:
@@ -241,7 +255,7 @@ class Judge:
         is_new = any(before.handoffs <= handoff.builds_on for handoff in made)
         is_new = is_new or (tokens < would_be and handoffs <= before.handoffs)
         self.seen["new checkpoints"] += is_new and not is_extension
-        self.seen["trims"] += not is_extension and " set aside: " in str(call.input)
+        self.seen["trims"] += not is_extension and b" set aside: " in call.raw
         what = (
             f"the input did not extend the last: {would_be} tokens and handoffs {set(before.handoffs)} "
             f"became {tokens} and {set(handoffs)}"
@@ -265,3 +279,8 @@ def _after_recall(attempt, before):
 
 def _began(attempt):
     return next(iter(attempt.conversation.attempts.values())).began
+
+
+def _undeclared(body):
+    """Without the recall tool, which goes in `tools` where a provider takes no item for it."""
+    return body | {"tools": [tool for tool in body.get("tools", ()) if tool.get("name") != TOOL]}

@@ -12,8 +12,8 @@ import aiohttp
 import psutil
 
 from tests.stress import report, transport
-from tests.stress.agent import Agent
-from tests.stress.deployment import STORE_SECONDS, Deployment, Replica
+from tests.stress.agent import Agent, styles_for
+from tests.stress.deployment import STORE_SECONDS, Deployment, ReleaseReplica, Replica
 from tests.stress.invariants import FAIL_OPEN, Judge
 from tests.stress.records import Attempt, Conversation, marks_in
 from tests.stress.stores import LOSSES, STORES
@@ -53,10 +53,14 @@ class Sample:
 
 
 class Simulation:
-    def __init__(self, store, folder, requests, seed, until="", tell=print):
+    def __init__(
+        self, store, folder, requests, seed, until="", tell=print, *, profile="", with_release=False
+    ):
         """It stops after a few violations, or with `until`, at the first of that invariant."""
         self._store, self._folder, self._wanted, self._seed = STORES[store](folder), folder, requests, seed
         self._tell, self._until, self._has_failed = tell, until, False
+        self._profile = profile
+        self._kinds = [ReleaseReplica] * with_release + [Replica] * self._store.replicas
         self.judge = Judge(self._violated)
         self.requests, self.samples = 0, []
         self.seen = self.judge.seen
@@ -68,10 +72,12 @@ class Simulation:
             store, judge.log_line, lambda text: judge.exposed(text.encode(), "the metrics")
         )
         async with contextlib.AsyncExitStack() as stack:
-            self._witness = await stack.enter_async_context(Witness(judge.call))
+            self._witness = await stack.enter_async_context(Witness(judge.call, self._profile))
             await stack.enter_async_context(store)
-            for _ in range(store.replicas):
-                replica = Replica(self.deployment, self._witness.url, self._folder, store.url)
+            if ReleaseReplica in self._kinds:  # It would store the forgery as it is.
+                self._witness.forgery = ""
+            for kind in self._kinds:
+                replica = kind(self.deployment, self._witness.url, self._folder, store.url)
                 self.deployment.replicas.append(await stack.enter_async_context(replica))
             session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
             self._session, self._began = await stack.enter_async_context(session), time.monotonic()
@@ -97,8 +103,9 @@ class Simulation:
         while not self._is_over:
             conversation = Conversation(number := next(self._numbers))
             self._witness.conversations[str(number)] = conversation
+            agent = Agent(conversation, f"{self._seed}/{number}", styles_for(self._witness))
             async with asyncio.TaskGroup() as group:
-                group.create_task(self._live(Agent(conversation, f"{self._seed}/{number}"), group))
+                group.create_task(self._live(agent, group))
             self.judge.conversation(conversation)
             await self.judge.settle_doubts()
             self.seen.update(conversations=1, compactions=len(conversation.compactions))
@@ -248,7 +255,7 @@ class Simulation:
 
     async def _sample(self):
         memory = tasks = sockets = 0
-        for replica in self.deployment.replicas:
+        for replica in (replica for replica in self.deployment.replicas if not replica.is_release):
             await replica.is_up.wait()
             tasks += int((await replica.gauges()).get("tasks", 0))
             with contextlib.suppress(psutil.Error):

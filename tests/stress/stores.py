@@ -1,4 +1,4 @@
-"""The two stores, and the disasters that each can suffer. A disaster lasts as long as its `async with`."""
+"""The stores, and the disasters that each can suffer. A disaster lasts as long as its `async with`."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ import os
 import resource
 import sqlite3
 
+from tests.integration.redundant import is_in_step, is_primary, under_sentinels
 from tests.support.valkey import valkey
 
 
@@ -123,5 +124,40 @@ class Valkey:
                 writer.write(b"?" + os.urandom(20) + b"\r\n" if trouble == "rubbish" else data)
 
 
-STORES = {"sqlite": Sqlite, "valkey": Valkey}
+class Sentinels:
+    """A primary and its spare, which change places each time that the primary is killed."""
+
+    replicas = 2
+    disasters = ("failover",)
+
+    def __init__(self, folder):
+        self._servers = under_sentinels(folder)
+
+    async def __aenter__(self):
+        self.url, self._primary, self._spare, _ = await self._servers.__aenter__()
+        return self
+
+    async def __aexit__(self, *exception):
+        await self._servers.__aexit__(None, None, None)
+
+    async def content(self):
+        return b"".join(path.read_bytes() for path in self._primary.folder.glob("appendonlydir/*.aof"))
+
+    async def size(self):
+        running = self._primary if self._primary.process.returncode is None else self._spare
+        return (await running.command("INFO"))["used_memory"]
+
+    @contextlib.asynccontextmanager
+    async def suffering(self, disaster, replicas):
+        old, new = self._primary, self._spare
+        await old.stop(kill=True)
+        yield
+        await is_primary(new)
+        self._primary, self._spare = new, old
+        old.options += ["--replicaof", "127.0.0.1", new.port]
+        await old.start()
+        await is_in_step(old)
+
+
+STORES = {"sqlite": Sqlite, "valkey": Valkey, "sentinels": Sentinels}
 LOSSES = ("damaged", "emptied")  # After these, what was stored is gone for good.

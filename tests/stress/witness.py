@@ -12,14 +12,17 @@ from tests.recall.model import TOOL, declared_tools, recall
 from tests.standin import Fault, Provider, seal
 from tests.standin.ciphertext import PREFIX
 from tests.standin.items import assistant_message, function_call, reasoning
+from tests.standin.profiles import PROFILES
 from tests.standin.records import Records
 from tests.standin.server import build_runner
 from tests.standin.tokens import encoding
-from tests.stress.records import CONTENT, HANDOFF, Compaction, Handoff, marks_in
+from tests.stress.records import CONTENT, FORGERY, HANDOFF, Compaction, Handoff, by_handle, marks_in
 
 # The proxy is told the first four. It has to learn the last from an overflow.
 WINDOWS = {"large": 6000, "trimmed": 9000, "remote": 6000, "masked": 5000, "small": 4000}
 _KEPT_RESPONSES = 3000
+# What a profile would add that these agents do not speak, or whose work would carry no mark.
+_NOT_SIMULATED = ("stream_only", "strict_turns", "context_management", "compact")
 
 
 class AimedFault(Fault):
@@ -58,12 +61,12 @@ class _Records(Records):
 
 
 class Witness(Provider):
-    def __init__(self, on_end):
+    def __init__(self, on_end, profile=""):
         """`on_end` is given each call that has ended, with its attempt."""
+        habits = PROFILES[profile] if profile else {"websocket": True, "trigger": True}
         super().__init__(
+            **{name: value for name, value in habits.items() if name not in _NOT_SIMULATED},
             windows=WINDOWS,
-            websocket=True,
-            trigger=True,
             keep_calls=False,
             # One organisation, so that only the proxy keeps its two keys apart.
             organisation=lambda headers: "",
@@ -73,6 +76,7 @@ class Witness(Provider):
             side_reply=self._summarize,
         )
         self.conversations, self.frames = {}, {}
+        self.forgery = FORGERY
         self.records, self._on_end, self._serial = _Records(self._issued), on_end, itertools.count(1)
 
     async def __aenter__(self):
@@ -128,16 +132,17 @@ class Witness(Provider):
         if number % 7 == 0:
             return [assistant_message(f"{CONTENT}0x Finished, {number}. ✓")]
         calls = [function_call("read", path=f"src/{number}_{n}.py") for n in range(1 + (number % 5 == 0))]
-        if number % 11 < 2 and TOOL in declared_tools(call):
+        if attempt and number % 11 < 2 and TOOL in declared_tools(call):
+            handle = 1 + number // 11 % len(by_handle(attempt.history))
             said = [assistant_message("Looking it up.")] * (number % 2)
-            return [reasoning(), *said, recall(items=["#1"]), *calls[1:]]
+            return [reasoning(), *said, recall(items=[f"#{handle}"]), *calls[1:]]
         return [reasoning(), *calls] if number % 3 else calls
 
     async def _summarize(self, call):
         if attempt := self._file(call):
             attempt.reach("summarizer")
             await asyncio.sleep(attempt.pause)
-        mark = self._new_handoff(call)
+        mark = self._new_handoff(call) + self.forgery
         return [
             assistant_message(f"CONTEXT CHECKPOINT SUMMARY\n\nPREVIOUSLY\n- {mark}\n\nCURRENT TASK\n- Go on.")
         ]

@@ -110,11 +110,12 @@ class HeldHistory:
     def _attempt(self, request: Request, plan: Plan, body: bytes | None) -> Attempt:
         managed = Managed(request, plan, continues_chain=True)
         resolved, editor = request.resolved, None
-        if resolved.parent and resolved.parent.hops and resolved.previous_id:
+        parent = resolved.parent if resolved.previous_id else None
+        if parent and parent.hops and (parent.open_calls or parent.hops[-1] != resolved.previous_id):
             sent, unavailable = read_body(body) if body else resolved.sent, f"{MARKER} {UNAVAILABLE}"
-            results = [wire.dumps(result_for(call_id, unavailable)) for call_id in resolved.parent.open_calls]
+            results = [wire.dumps(result_for(call_id, unavailable)) for call_id in parent.open_calls]
             items = wire.join([*results, items_of(sent.raw("input"))])
-            body = splicing.after_last_hop(sent, resolved.parent.hops[-1], items)
-            if resolved.parent.hops[-1] != resolved.previous_id:
+            body = splicing.after_last_hop(sent, parent.hops[-1], items)
+            if parent.hops[-1] != resolved.previous_id:
                 editor = Amendment(resolved.previous_id)
         return Attempt(body, editor, self.holding.seconds(request, plan), managed)
