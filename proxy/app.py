@@ -67,7 +67,7 @@ class RequestPath:
         held = HeldHistory(matcher, windows, support, resolver, Fetcher(max_bytes), chains, books, holding)
         own = OwnCompaction(whole, matcher, chains, cipher)
         settler = Settler(matcher, learner, support, jobs, books, chains)
-        recaller = Recaller(whole, settler, checkpoints, books)
+        recaller = Recaller(whole, settler, follower, books)
         self.exchange = Exchange(resolver, whole, held, own, settler, recaller, support, windows, books)
         self.driver = Driver(self.tasks, settings.hold_seconds, settings.silence_seconds, max_bytes)
 

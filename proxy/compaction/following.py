@@ -2,8 +2,8 @@
 
 import asyncio
 
-import msgspec
 from cachetools import LRUCache
+from msgspec.structs import replace
 
 from proxy.compaction.keep.moving import moved
 from proxy.compaction.ports import Books, CheckpointStore, Found, Turn
@@ -22,8 +22,17 @@ class Follower:
 
     async def remember(self, turn: Turn, covered: int) -> None:
         """For each checkpoint that is stored."""
-        trail = await asyncio.to_thread(trail_of, turn.history, covered, await self.habits(turn))
+        old = await self._store.trail(turn.scope)
+        trail = await asyncio.to_thread(trail_of, turn.history, covered, old.habits if old else Habits())
+        if old and len(old.prints) > len(trail.prints) and old.prints.startswith(trail.prints):
+            trail = replace(old, uncovered=(len(old.prints) - len(trail.prints)) // SIZE)
         await self._store.keep_trail(turn.scope, trail)
+
+    async def keep_hidden(self, turn: Turn, steps: Checkpoint) -> None:
+        """The trail grows to reach them, so that they move with the checkpoint before them."""
+        await self._store.save_hidden(turn.scope, steps)
+        if old := await self._store.trail(turn.scope):
+            await self._lead_to(turn, steps.covered, old)
 
     async def follow(self, turn: Turn, found: Found) -> bool:
         """Returns whether the store now has more for this history than `found`."""
@@ -34,11 +43,17 @@ class Follower:
         if not (change.edit or change.lost) or not await turn.provider.accepts_credential(turn.model):
             return False
         has_moved = bool(change.lost) and await self._move(turn, trail, change, found)
-        if change.edit:
+        if change.edit and change.same < trail.covered:
             await self._report(turn, trail, change)
         elif has_moved and change.same * SIZE == len(trail.prints):
-            await self.remember(turn, change.indexes[change.same - 1] + 1)
+            await self._lead_to(turn, change.indexes[change.same - 1] + 1, trail)
         return has_moved
+
+    async def _lead_to(self, turn: Turn, end: int, old: Trail) -> None:
+        trail = await asyncio.to_thread(trail_of, turn.history, end, old.habits)
+        await self._store.keep_trail(
+            turn.scope, replace(trail, uncovered=max(0, trail.covered - old.covered))
+        )
 
     async def _move(self, turn: Turn, trail: Trail, change: Comparison, found: Found) -> bool:
         store, scope, history = self._store, turn.scope, turn.history
@@ -61,7 +76,7 @@ class Follower:
 
     async def _report(self, turn: Turn, trail: Trail, change: Comparison) -> None:
         if (habits := habits_after(trail, change)) != trail.habits:
-            await self._store.keep_trail(turn.scope, msgspec.structs.replace(trail, habits=habits))
+            await self._store.keep_trail(turn.scope, replace(trail, habits=habits))
         turn.has_lost_checkpoint = (key := trail.prints[-SIZE:]) not in self._reported
         if turn.has_lost_checkpoint and change.edit:
             self._reported[key] = True

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from proxy.compaction.ledger_record import Ledger as Ledger
+from proxy.history.fingerprint import SIZE
 from proxy.responses.reply import Usage
 
 FORMAT = 1
@@ -152,6 +153,11 @@ class Trail(Struct, frozen=True, kw_only=True, gc=False):
     # Digests of that message's beginnings, and for each whether the rest is a tagged reminder.
     stems: dict[bytes, bool] = {}
     habits: Habits = Habits()
+    uncovered: int = 0  # so many of the last items lie past the checkpoint, on the way to hidden steps
+
+    @property
+    def covered(self) -> int:
+        return len(self.prints) // SIZE - self.uncovered
 
 
 class Edit(Struct, frozen=True, gc=False):

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from proxy.accounting.books import Books
+from proxy.compaction.following import Follower
 from proxy.compaction.keep.hidden import out_of_view
-from proxy.compaction.ports import CheckpointStore
 from proxy.exchange.hidden_steps import hidden_steps, run_of_hops
 from proxy.exchange.modes import splicing
 from proxy.exchange.modes.whole import WholeHistory
@@ -51,7 +51,7 @@ def with_joiner(attempt: Attempt) -> Attempt:
 class Recaller:
     whole: WholeHistory
     settler: Settler
-    store: CheckpointStore
+    follower: Follower
     books: Books
 
     async def settle(self, managed: Managed, joiner: Joiner, reply: Reply) -> Attempt | None:
@@ -75,7 +75,7 @@ class Recaller:
         )
         if managed.plan.position.offer:
             steps = await asyncio.to_thread(hidden_steps, managed, hops, joiner)
-            await self.store.save_hidden(request.turn.scope, steps)
+            await self.follower.keep_hidden(request.turn, steps)
         await self.settler.record_joined(managed, hops, joiner.response(), usage)
         return None
 

@@ -117,6 +117,20 @@ async def test_however_the_client_sends_the_response_back(start, provider, model
     await assert_stable(rig)
 
 
+@pytest.mark.parametrize("prunings", [1, 2])
+async def test_hidden_steps_stay_when_the_client_prunes_what_came_before(start, provider, model, prunings):
+    rig = await start()
+    async with Client(rig, "plain") as client:
+        await client.forget()
+        model.then([recall()], [function_call("read")])
+        await client.step()
+        for result in [item for item in client.history if "output" in item][:prunings]:
+            result["output"] = "[Cleared]"
+            await client.step()
+    assert len(recalled(provider.client_calls[-1])) == 1
+    await assert_stable(rig)
+
+
 async def test_a_retry_or_a_changed_response_does_not_get_the_hidden_steps(start, provider, model):
     rig = await start()
     async with Client(rig, "plain") as client:

@@ -6,7 +6,7 @@ import random
 from dataclasses import dataclass, field
 
 from tests.stress.records import CONTENT, CREDENTIAL, FORGERY, marks_in
-from tests.stress.witness import WINDOWS
+from tests.stress.witness import WINDOWS, WITHOUT_RECALL
 from tests.support.agent import TOOL, user, words
 
 STYLES = ("resending", "chained", "websocket")
@@ -95,6 +95,9 @@ class Agent:
     def resend(self):
         self.previous_id = None
 
+    def start_over(self):
+        self.previous_id, self.trail = None, None
+
     def roll_back(self):
         if self.turns:
             at = self.random.randrange(len(self.turns))
@@ -114,7 +117,10 @@ class Agent:
         self.resend()
 
     def switch_model(self):
-        self.fields = self.fields | {"model": self.random.choice(list(WINDOWS))}
+        model = self.random.choice(list(WINDOWS))
+        if WITHOUT_RECALL in (model, self.fields["model"]):  # The tool comes or goes.
+            self.trail = None
+        self.fields = self.fields | {"model": model}
 
     def change_context(self):
         self.fields = self.fields | {"instructions": f"Be brief, version {next(_serial)}."}

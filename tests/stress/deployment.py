@@ -11,7 +11,7 @@ from collections import Counter, deque
 import aiohttp
 
 from tests.integration.release import RELEASE_COMMAND
-from tests.stress.witness import WINDOWS
+from tests.stress.witness import WINDOWS, WITHOUT_RECALL
 from tests.support.process import PATIENCE, ProxyProcess
 
 SECRET = "5e" * 32
@@ -36,7 +36,7 @@ models.masked.context_window = {WINDOWS["masked"]}
 rules = [
     {{ match.model = "remote", strategy = "remote-v2" }},
     {{ match.model = "trimmed", strategy = "auto" }},
-    {{ match.model = "masked", strategy = "mask", recall = false }},
+    {{ match.model = "{WITHOUT_RECALL}", strategy = "mask", recall = false }},
 ]
 """
 RELEASE_CONFIG = CONFIG.replace('"auto"', '"summary"').replace(", recall = false", "")
@@ -150,6 +150,7 @@ class Deployment:
     def __init__(self, store, on_log, on_metrics):
         self.store, self.replicas, self._on_log, self.shown = store, [], on_log, on_metrics
         self.outages, self.store_troubles, self.losses = Periods(), Periods(), Periods()
+        self.can_fetch_chains = True
 
     @property
     def is_mixed(self):
@@ -171,6 +172,10 @@ class Deployment:
         """A checkpoint that could not be written lives in one process's memory, and nowhere else."""
         is_elsewhere = len(self.replicas) > 1 or self.outages.since(since)
         return is_elsewhere and self.store_troubles.since(since)
+
+    def may_have_lost(self, since):
+        """A chain's first link is written after its reply, since most clients never chain."""
+        return self.losses.since(since) or self.outages.since(since) or self.may_have_forgotten(since)
 
     async def until(self, **gauges):
         """Wait for every replica to show these values. Returns those that it did not."""

@@ -50,6 +50,8 @@ class Judge:
     def attempt(self, attempt, trail):
         """Returns the branch's new trail."""
         self._ended_well(attempt)
+        is_hidden = TOOL.encode() not in b"".join(attempt.received)
+        self.require(is_hidden, TRANSPARENT, "the client saw the recall tool", attempt)
         hops = attempt.hops
         self._reply_is_joined(attempt, hops) if hops else self._reply_is_the_providers(attempt)
         for call in attempt.calls:
@@ -132,13 +134,21 @@ class Judge:
     def _ended_well(self, attempt):
         if attempt.is_spoiled or attempt.has_hung_up or attempt.replica.outages.since(attempt.began):
             return
+        if self._has_outgrown_a_lost_chain(attempt):
+            self.seen["excused: a chain was lost, and its provider does not list it"] += 1
+            attempt.must_resend = True
+            return
         what = f"the turn ended: {attempt.status} {b''.join(attempt.received)[-300:]}"
         self.require(attempt.succeeded, FAIL_OPEN, what, attempt)
 
+    def _has_outgrown_a_lost_chain(self, attempt):
+        """Nobody has its history but the provider, so it ends as it would with no proxy."""
+        calls, deployment = attempt.calls, self.deployment
+        is_held = calls and calls[-1].overflow and "previous_response_id" in calls[-1].body
+        return is_held and not deployment.can_fetch_chains and deployment.may_have_lost(_began(attempt))
+
     def _reply_is_joined(self, attempt, hops):
         self.seen["recalls"] += 1
-        is_hidden = TOOL.encode() not in b"".join(attempt.received)
-        self.require(is_hidden, TRANSPARENT, "the client saw the recall tool", attempt)
         for hop in hops[1:]:
             wrong = misquotation(attempt.history, hop)
             self._require_if_remembered(not wrong, NOTHING_LOST, wrong, attempt, _began(attempt))
@@ -176,7 +186,8 @@ class Judge:
             and attempt.calls
             and attempt.calls[-1].body.get("previous_response_id") != previous_id
         )
-        if not was_cut:
+        # A response repeats its request's `tools`, and the client must not see ours among them.
+        if not (was_cut or any(call.body.get("tools") != attempt.body["tools"] for call in attempt.calls)):
             same = received == written if attempt.succeeded else written.startswith(received)
             differing = (
                 "" if same else next(((a, b) for a, b in zip(written, received, strict=False) if a != b), "")
@@ -186,9 +197,9 @@ class Judge:
             theirs, ours = (
                 [*map(parse, r)] if attempt.is_socket else events_in(r) for r in (written, received)
             )
-            for event in theirs:
-                event.get("response", {})["previous_response_id"] = previous_id
-            self.require(ours == theirs, TRANSPARENT, "a cut chain's reply changed", attempt)
+            for response in (event["response"] for event in theirs if "response" in event):
+                response |= {"previous_response_id": previous_id, "tools": attempt.body["tools"]}
+            self.require(ours == theirs, TRANSPARENT, "an amended reply changed elsewhere", attempt)
 
     def _only_input_changed(self, attempt, call):
         free = {"input": None, "previous_response_id": None, "context_management": None}

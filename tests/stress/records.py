@@ -82,6 +82,7 @@ class Attempt:
     sent: bytes = b""
     is_spoiled: bool = False  # by a fault of the provider's that the client has to see
     has_hung_up: bool = False
+    must_resend: bool = False
     sending: asyncio.Task | None = None
 
     calls: list = field(default_factory=list)

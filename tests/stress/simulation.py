@@ -73,6 +73,7 @@ class Simulation:
         )
         async with contextlib.AsyncExitStack() as stack:
             self._witness = await stack.enter_async_context(Witness(judge.call, self._profile))
+            self.deployment.can_fetch_chains = self._witness.input_items
             await stack.enter_async_context(store)
             if ReleaseReplica in self._kinds:  # It would store the forgery as it is.
                 self._witness.forgery = ""
@@ -178,6 +179,8 @@ class Simulation:
             agent.take(attempts[0].response)
         else:
             socket.drop()
+            if attempts[0].must_resend:
+                agent.start_over()
 
     def _attempt(self, agent):
         conversation, choose, chance = agent.conversation, agent.random.choice, agent.random.random

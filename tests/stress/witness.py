@@ -20,6 +20,7 @@ from tests.stress.records import CONTENT, FORGERY, HANDOFF, Compaction, Handoff,
 
 # The proxy is told the first four. It has to learn the last from an overflow.
 WINDOWS = {"large": 6000, "trimmed": 9000, "remote": 6000, "masked": 5000, "small": 4000}
+WITHOUT_RECALL = "masked"
 _KEPT_RESPONSES = 3000
 # What a profile would add that these agents do not speak, or whose work would carry no mark.
 _NOT_SIMULATED = ("stream_only", "strict_turns", "context_management", "compact")
