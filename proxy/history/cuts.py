@@ -6,7 +6,7 @@ A *step* is a stretch that cannot be cut: a response's items, with the results o
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 
 from proxy.history.item import Item
 from proxy.responses.items import FROM_MODEL, Kind
@@ -18,15 +18,23 @@ _ID_IS_OPTIONAL = frozenset(
 )
 # Results that a provider can write itself, in the middle of a response.
 _HOSTED_RESULTS = frozenset({"program_output", "shell_call_output", "tool_search_output"})
+# Looking a member up costs more than all else in the loops over a whole history.
+_CALL, _RESULT, _REASONING, _UNKNOWN = Kind.CALL, Kind.RESULT, Kind.REASONING, Kind.UNKNOWN
+# Neighbours that no cut may part. None is an end of the history.
+_JOINED = {
+    *product([_REASONING], [*Kind, None]),
+    *product([*FROM_MODEL, _UNKNOWN], [*FROM_MODEL, _RESULT, _UNKNOWN]),
+    (_RESULT, _RESULT),
+}
 
 
 def settle_kinds(items: list[Item]) -> None:
     """Classify the items whose class depends on what came before them."""
     called = set()
     for item in items:
-        if item.kind is Kind.UNKNOWN and item.key:
-            item.kind = Kind.RESULT if item.key in called else Kind.CALL
-        if item.kind is not Kind.RESULT:
+        if item.kind is _UNKNOWN and item.key:
+            item.kind = _RESULT if item.key in called else _CALL
+        if item.kind is not _RESULT:
             called.add(item.key)
         elif item.name and item.key not in called:
             # A named result that answers no call is a task from another agent.
@@ -41,9 +49,9 @@ def partners(items: list[Item]) -> list[tuple[int, int]]:
         if item.caller in opened:
             pairs.append((opened[item.caller], index))
         key = item.key or ("tool_search" if item.type.startswith("tool_search") else "")
-        if key in opened and item.kind is not Kind.CALL:
+        if key in opened and item.kind is not _CALL:
             pairs.append((opened[key], index))
-        elif key and item.kind is not Kind.RESULT:
+        elif key and item.kind is not _RESULT:
             opened[key] = index
     return pairs
 
@@ -51,9 +59,7 @@ def partners(items: list[Item]) -> list[tuple[int, int]]:
 def unanswered(items: list[Item], pairs: list[tuple[int, int]]) -> list[int]:
     answered = {first for first, later in pairs if items[first].key == items[later].key}
     return [
-        index
-        for index, item in enumerate(items)
-        if item.key and item.kind is Kind.CALL and index not in answered
+        index for index, item in enumerate(items) if item.key and item.kind is _CALL and index not in answered
     ]
 
 
@@ -66,12 +72,15 @@ def cut_points(items: list[Item]) -> list[int]:
     for first, later in spans:
         changes[first + 1] += 1
         changes[later + 1] -= 1
-    depths = list(accumulate(changes))
-    return [at for at in range(len(items) + 1) if not depths[at] and not _joined(items, at)]
+    neighbours = pairwise([None, *(item.kind for item in items), None])
+    places = enumerate(zip(accumulate(changes), neighbours, strict=False))
+    return [at for at, (depth, pair) in places if not depth and pair not in _JOINED]
 
 
 def _awaiting_results(items: list[Item], pairs: list[tuple[int, int]]) -> list[int]:
     """A call that the model has moved on from needs no result. Only a program spans responses."""
+    if not (open_calls := unanswered(items, pairs)):
+        return []
     last_input = last_response = 0
     for index, (before, item) in enumerate(pairwise(items), 1):
         if item.kind is Kind.USER:
@@ -80,22 +89,10 @@ def _awaiting_results(items: list[Item], pairs: list[tuple[int, int]]) -> list[i
             last_response = index
     return [
         index
-        for index in unanswered(items, pairs)
+        for index in open_calls
         if not items[index].is_async
         and index >= (last_input if items[index].type == "program" else last_response)
     ]
-
-
-def _joined(items: list[Item], at: int) -> bool:
-    if at == 0:
-        return False
-    before = items[at - 1].kind
-    if before is Kind.REASONING or at == len(items):
-        return before is Kind.REASONING
-    after = items[at].kind
-    if before in FROM_MODEL or before is Kind.UNKNOWN:
-        return after in FROM_MODEL or after in (Kind.RESULT, Kind.UNKNOWN)
-    return before is Kind.RESULT and after is Kind.RESULT
 
 
 def steps(items: list[Item]) -> list[range]:
@@ -107,7 +104,7 @@ class Selector:
 
     def __init__(self, items: list[Item]) -> None:
         self._items = items
-        self._reasonings = [index for index, item in enumerate(items) if item.kind is Kind.REASONING]
+        self._reasonings = [index for index, item in enumerate(items) if item.kind is _REASONING]
         self._needs = defaultdict(list, _needed_reasoning(items))
         for first, later in partners(items):
             self._needs[first].append(later)
@@ -142,7 +139,7 @@ def _needed_reasoning(items: list[Item]) -> dict[int, list[int]]:
     needed: dict[int, list[int]] = {}
     reasoning = None
     for index, item in enumerate(items):
-        if item.kind is Kind.REASONING:
+        if item.kind is _REASONING:
             reasoning = index
         elif not _is_output(item):
             reasoning = None
@@ -152,9 +149,7 @@ def _needed_reasoning(items: list[Item]) -> dict[int, list[int]]:
 
 
 def without_reasoning(items: list[Item]) -> list[Item]:
-    return list(
-        select(items, (i for i, item in enumerate(items) if item.kind is not Kind.REASONING)).values()
-    )
+    return list(select(items, (i for i, item in enumerate(items) if item.kind is not _REASONING)).values())
 
 
 def without_id(item: Item) -> Item:

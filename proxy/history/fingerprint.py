@@ -15,6 +15,7 @@ SIZE = 16
 # Bookkeeping that clients add, drop or rewrite without changing what the model reads.
 _PART_NOISE = frozenset({"annotations", "logprobs", "prompt_cache_breakpoint", "cache_control"})
 _ITEM_NOISE = _PART_NOISE | {"id", "status", "phase", "internal_chat_message_metadata_passthrough"}
+_BODIES = ("content", "output")
 
 
 def seed(tenant_key: bytes, end_user: str) -> bytes:
@@ -33,8 +34,10 @@ def meaning(item: Any) -> bytes:
     for name, value in item.items():
         if value is None or name in _ITEM_NOISE:
             continue
-        if name in ("content", "output") and isinstance(value, str | list):
-            plain[name] = [value] if isinstance(value, str) else [_part(part) for part in value]
+        if isinstance(value, str):
+            plain[name] = [value] if name in _BODIES else value
+        elif name in _BODIES and isinstance(value, list):
+            plain[name] = [_part(part) for part in value]
         else:
             plain[name] = _without_nulls(value)
     plain["type"] = type_of(item)

@@ -63,7 +63,7 @@ class Item(Struct, eq=False, gc=False):
 
 
 def total(items: list[Item]) -> int:
-    return sum(item.tokens for item in items)
+    return sum([item.tokens for item in items])
 
 
 def run_of(items: list[Item]) -> bytes:

@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from proxy.history import fingerprint
 from proxy.history.fingerprint import SIZE
-from proxy.history.tokens import Size, measure_item, sample_text
+from proxy.history.sampling import sampled_sizes
+from proxy.history.tokens import Size, measure_item
 from proxy.responses import wire
 from proxy.responses.body import Body
 from proxy.responses.items import RECALL_TOOL, Kind, classify, is_media, names_recall, type_of
@@ -47,7 +48,7 @@ class Outline(Struct, frozen=True):
                 last_opaque = index
             if tools := item.get("tools"):
                 has_own_recall, has_tools = has_own_recall or names_recall(tools), True
-            if kind is Kind.CONTEXT and index == leading:
+            if index == leading and kind is Kind.CONTEXT:
                 leading += 1
                 leading_digest = fingerprint.extend(self.key, leading_digest, value)
                 continue
@@ -68,6 +69,8 @@ class Outline(Struct, frozen=True):
 
 def _is_opaque(item: Json) -> bool:
     content = item.get("content") or item.get("output")
+    if content is None or isinstance(content, str):
+        return type_of(item) == "item_reference"
     parts = content if isinstance(content, list) else [content]
     return type_of(item) == "item_reference" or any(map(is_media, parts))
 
@@ -128,13 +131,14 @@ class History:
         return self._sizes[index]
 
     def sample_sizes(self, start: int) -> None:
-        """If very much from `start` on is to be counted, size its old results from samples. They will go."""
+        """If very much from `start` on is to be counted, size its old calls and results from samples."""
         if len(self.body.run(start)) < _SAMPLED_FROM_BYTES:
             return
         ends, kinds, sizes = self.body.ends, self.outline.kinds, self._sizes
-        for index in range(start, bisect_left(ends, ends[-1] - _NEWEST_BYTES)):
-            if kinds[index] == Kind.RESULT and index not in sizes:
-                sizes[index] = measure_item(self.value(index), sample_text)
+        old = range(max(1, start), bisect_left(ends, ends[-1] - _NEWEST_BYTES))
+        for kind in (Kind.CALL, Kind.RESULT):
+            lengths = {i: ends[i] - ends[i - 1] for i in old if kinds[i] == kind and i not in sizes}
+            sizes.update(sampled_sizes(lengths, self.value, self.outline.last_opaque))
 
     def context_bytes(self) -> int:
         return self._context[0]

@@ -23,7 +23,6 @@ _RESIZED_IMAGE_TOKENS = 1844
 _FILE_TOKENS = 2000
 _FILE_CHARACTERS_PER_TOKEN = 100
 _SLICE_CHARACTERS = 16_384  # A very long run of one character overflows the tokenizer's stack.
-_SAMPLE_CHARACTERS, _SAMPLE_SPACING = 128, 2048
 _NOT_READ = frozenset(
     {"type", "id", "call_id", "role", "status", "phase", "annotations", "logprobs"}
     | {"internal_chat_message_metadata_passthrough"}
@@ -51,6 +50,7 @@ def load_tokenizer() -> tiktoken.Encoding:
             _encodings.append(
                 tiktoken.Encoding("o200k_base", pat_str=_PATTERN, mergeable_ranks=ranks, special_tokens={})
             )
+            ranks.clear()  # The tokenizer has its own copy, and keeps this one only to be pickled.
         return _encodings[0]
 
 
@@ -65,19 +65,6 @@ def count_text(text: str) -> int:
     except Exception as error:
         faults.survived("tokenizer", error)
         return len(text.encode()) // 3
-
-
-def sample_text(text: str) -> int:
-    """From a sixteenth of it, evenly spread. Over many texts it errs low, so no saving is overstated."""
-    if len(text) < 4 * _SAMPLE_CHARACTERS:
-        return count_text(text)
-    samples = max(1, len(text) // _SAMPLE_SPACING)
-    stride = len(text) // samples
-    # Not always the middle: results of one tool tend to share a layout.
-    starts = range(len(text) * 31 % (stride - _SAMPLE_CHARACTERS), samples * stride, stride)
-    # Each cut may split a token in two.
-    counted = count_text("".join([text[at : at + _SAMPLE_CHARACTERS] for at in starts])) - samples
-    return max(1, counted * len(text) // (samples * _SAMPLE_CHARACTERS))
 
 
 def count_field(raw: wire.Bytes) -> int:

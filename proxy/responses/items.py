@@ -70,18 +70,24 @@ _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("compaction", "compaction_summary", "context_compaction"), Kind.COMPACTION),
     **dict.fromkeys(("program", "mcp_approval_request"), Kind.CALL),
     **dict.fromkeys(("tool_search_output", "mcp_approval_response"), Kind.RESULT),
-    "reasoning": Kind.REASONING,
     "agent_message": Kind.USER,
     "compaction_trigger": Kind.TRIGGER,
 }
+_USUAL_KINDS = {"function_call": Kind.CALL, "function_call_output": Kind.RESULT, "reasoning": Kind.REASONING}
 
 
 def type_of(item: Json) -> str:
-    return as_text(item.get("type")) or ("message" if item.get("role") else "item_reference")
+    if isinstance(name := item.get("type"), str) and name:
+        return name
+    return "message" if item.get("role") else "item_reference"
 
 
 def classify(item: Json, wrappers: tuple[str, ...]) -> Kind:
     name = type_of(item)
+    if name in _USUAL_KINDS and (
+        name != "function_call_output" or item.get("call_id") or not item.get("name")
+    ):
+        return _USUAL_KINDS[name]
     if name == "message":
         return _classify_message(item, wrappers)
     if name == "item_reference":
@@ -92,7 +98,7 @@ def classify(item: Json, wrappers: tuple[str, ...]) -> Kind:
         return Kind.SEALED
     if kind is not None:
         return kind
-    if name == "function_call_output" and item.get("name") and not item.get("call_id"):
+    if name == "function_call_output":  # It has a name, and answers no call.
         return Kind.USER
     return Kind.CALL if name.endswith("_call") else Kind.RESULT if name.endswith("_output") else Kind.UNKNOWN
 

@@ -62,6 +62,13 @@ def instructions_in(items: list[Item]) -> dict[int, int]:
     return dict(sorted(found.values()))
 
 
+def every_instruction(items: list[Item]) -> set[Item]:
+    """Also the repeats of those that their result alone gives away."""
+    keys = {item.key for item in items if item.kind is Kind.CALL and _loads_instruction(item)}
+    asked = [item for item in items if item.key in keys]
+    return {asked[index] for index in instructions_in(asked)} | set(filter(is_instruction, items))
+
+
 def _loads_instruction(call: Item) -> bool:
     if _SKILL_TOOL.fullmatch(call.name):
         return True

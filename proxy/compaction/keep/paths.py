@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 from proxy.history.item import Item
@@ -58,19 +57,19 @@ def paths_named_by(call: Item) -> list[str]:
 
 def uses_in(call: Item) -> dict[str, str]:
     value = call.value()
-    strings = list(chain.from_iterable(_strings(_arguments(value.get(name))) for name in _ARGUMENT_FIELDS))
+    strings = _strings([_arguments(value[name]) for name in _ARGUMENT_FIELDS if name in value])
     is_writer = _is_writer(call, strings)
     # A command may come as a list of its words.
-    command = " ".join(text for name, text in strings if name in _COMMAND_ARGUMENTS)
-    changed = (match[match.lastindex or 0] for match in _SHELL_WRITES.finditer(command))
-    written = {path for text in changed for path in paths_in(text, any_ending=True)}
+    written = _written_by(" ".join([text for name, text in strings if name in _COMMAND_ARGUMENTS]))
     uses: dict[str, str] = {}
     for name, text in strings:
-        writes_all = (is_writer and name in _PATH_ARGUMENTS) or bool(_PATCH_FILE.search(text))
+        patched = _patched_by(text)
+        writes_all = (is_writer and name in _PATH_ARGUMENTS) or bool(patched)
+        paths = list(filter(_fits_a_line, patched)) if patched else _paths_in_argument(name, text)
         # What a file's new content mentions is not what the agent touched.
-        acting = "" if is_writer else _HERE_DOCUMENT.split(text, maxsplit=1)[0]
-        read = set(_paths_in_argument(name, acting))
-        for path in _paths_in_argument(name, text):
+        acting = "" if is_writer else _HERE_DOCUMENT.split(text, maxsplit=1)[0] if "<<" in text else text
+        read = set(paths if acting is text else _paths_in_argument(name, acting))
+        for path in paths:
             if writes_all or path in written:
                 uses[path] = WRITTEN
             else:
@@ -78,41 +77,54 @@ def uses_in(call: Item) -> dict[str, str]:
     return uses
 
 
+def _written_by(command: str) -> set[str]:
+    if not command:
+        return set()
+    changed = (match[match.lastindex or 0] for match in _SHELL_WRITES.finditer(command))
+    return {path for text in changed for path in paths_in(text, any_ending=True)}
+
+
 def _is_writer(call: Item, strings: list[tuple[str, str]]) -> bool:
     """An editor that does several things says which in an argument."""
-    modes = {text for name, text in strings if name in ("command", "mode", "action", "operation", "op")}
-    if modes & {"view", "read"}:
-        return False
-    names = " ".join([call.name or call.type, *(mode for mode in modes if mode.isidentifier())])
-    has_verb = not _WRITING_VERBS.isdisjoint(part.lower() for part in _NAME_PARTS.findall(names))
-    return has_verb or any(name in _CONTENT_ARGUMENTS for name, _ in strings)
+    names = [call.name or call.type]
+    has_content = False
+    for name, text in strings:
+        has_content |= name in _CONTENT_ARGUMENTS
+        if name in ("command", "mode", "action", "operation", "op") and text.isidentifier():
+            if text in ("view", "read"):
+                return False
+            names.append(text)
+    return has_content or not _WRITING_VERBS.isdisjoint(map(str.lower, _NAME_PARTS.findall(" ".join(names))))
 
 
 def _arguments(value: Any) -> Any:
     return (wire.load_object(value.encode()) or value) if isinstance(value, str) else value
 
 
-def _strings(value: Any) -> Iterator[tuple[str, str]]:
+def _strings(value: Any) -> list[tuple[str, str]]:
     """Each with the name of its argument. Not recursive: a model can nest arguments to any depth."""
-    pending = [("", value)]
+    pending, strings = [("", value)], []
     while pending:
         name, value = pending.pop()
         if isinstance(value, str):
-            yield name, value
+            strings.append((name, value))
         elif isinstance(value, dict):
             pending += reversed(value.items())
         elif isinstance(value, list):
-            pending += ((name, inner) for inner in reversed(value))
+            pending += [(name, inner) for inner in reversed(value)]
+    return strings
 
 
-def _paths_in_argument(name: str, text: str) -> Iterator[str]:
-    # A patch's body is file content, and what it mentions is not what the agent touched.
-    if patched := [(plain or escaped).strip() for plain, escaped in _PATCH_FILE.findall(text)]:
-        yield from filter(_fits_a_line, patched)
-    elif name in _PATH_ARGUMENTS and _fits_a_line(text) and _ANY_ENDING.search(text):
-        yield text.removeprefix("./")  # Whole, with any spaces and backslashes.
-    else:
-        yield from paths_in(text, any_ending=True)
+def _patched_by(text: str) -> list[str]:
+    """A patch's body is file content, and what it mentions is not what the agent touched."""
+    found = _PATCH_FILE.findall(text) if "*** " in text else ()
+    return [(plain or escaped).strip() for plain, escaped in found]
+
+
+def _paths_in_argument(name: str, text: str) -> list[str]:
+    if name in _PATH_ARGUMENTS and _fits_a_line(text) and _ANY_ENDING.search(text):
+        return [text.removeprefix("./")]  # Whole, with any spaces and backslashes.
+    return list(paths_in(text, any_ending=True))
 
 
 def _fits_a_line(path: str) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from proxy.compaction.keep.draft import Draft
-from proxy.compaction.keep.instructions import instructions_in, is_instruction
+from proxy.compaction.keep.instructions import every_instruction
 from proxy.compaction.keep.payback import trim_if_it_pays
 from proxy.compaction.strategies.mask import MASK
 from proxy.compaction.strategies.side_calls import Compaction
@@ -16,8 +16,7 @@ def trimmed(compaction: Compaction, now: Situation) -> Draft | None:
     """None unless it pays. Tokenizes, so call it off the event loop."""
     scene = compaction.scene
     items = scene.past + scene.fresh
-    loaded = {items[index] for index in instructions_in(items)}
-    if not (trim := trim_if_it_pays(now, items, lambda item: item in loaded or is_instruction(item))):
+    if not (trim := trim_if_it_pays(now, items, every_instruction(items).__contains__)):
         return None
     compaction.report.why = trim.why
     draft = Draft(TRIM.name, trim.items, tally=trim.tally)

@@ -35,19 +35,19 @@ class Comparison:
 
 
 def indexes_of(history: History) -> list[int]:
-    kinds = history.outline.kinds
-    return [index for index in range(history.outline.leading, len(kinds)) if kinds[index] != Kind.REASONING]
+    kinds, reasoning = history.outline.kinds, Kind.REASONING
+    return [index for index in range(history.outline.leading, len(kinds)) if kinds[index] != reasoning]
 
 
 def trail_of(history: History, covered: int, habits: Habits) -> Trail:
     kinds, numbered = history.outline.kinds, list(enumerate(indexes_of(history), 1))
-    message = max((each for each in numbered if kinds[each[1]] == Kind.USER), default=None)
+    message = next((each for each in reversed(numbered) if kinds[each[1]] == Kind.USER), None)
     within = [(handle, index) for handle, index in numbered if index < covered]
     return Trail(
         prints=b"".join(history.fingerprint(index + 1) for _, index in within),
         results={h: _traits(history.value(index)) for h, index in within if kinds[index] == Kind.RESULT},
         length=len(numbered),
-        newest_step=max((h for h, index in numbered if kinds[index] in FROM_MODEL), default=0),
+        newest_step=next((h for h, index in reversed(numbered) if kinds[index] in FROM_MODEL), 0),
         newest_message=message[0] if message else 0,
         stems=_stems(history.value(message[1])) if message else {},
         habits=habits,
@@ -135,9 +135,11 @@ def _stem(message: Json, text: str) -> bytes:
 
 def _traits(result: Json) -> tuple[int, int]:
     output = result.get("output")
+    call = zlib.crc32(f"{type_of(result)} {pair_key(result)}".encode(errors="replace"))
+    if isinstance(output, str) and "content" not in result:
+        return call, len(output)
     media = sum(map(is_media, output if isinstance(output, list) else [output]))
-    call = f"{type_of(result)} {pair_key(result)}".encode(errors="replace")
-    return zlib.crc32(call), len(text_of(result)) + media * _MEDIA_WEIGHT
+    return call, len(text_of(result)) + media * _MEDIA_WEIGHT
 
 
 def _edit_at(history: History, handle: int, index: int) -> Edit:

@@ -203,7 +203,7 @@ def _estimate(now: Situation, past: Tally, calls: int) -> tuple[Deal, int]:
     history, care = now.history, now.care
     kinds, data, ends = history.outline.kinds, history.body.data, history.body.ends
     sides, recent_calls, budget = kinds.translate(_FROM_MODEL), RECENT_CALLS * care, RECENT_TOKENS * care
-    deal, recent, newest, stop = Deal(), 0, 0, len(kinds)
+    deal, recent, newest, pointers, stop = Deal(), 0, 0, 0, len(kinds)
     for age in range(calls - past.edge):
         start = sides.rfind(_RESPONSE_START, 0, stop) + 1
         size = bulk = sum(tokens for at, tokens in now.recalled if start <= at < stop)
@@ -221,9 +221,10 @@ def _estimate(now: Situation, past: Tally, calls: int) -> tuple[Deal, int]:
             recent, newest = recent + size, newest if age else size
         else:
             deal.freed += bulk
+            pointers += bulk > 0
             deal.token_calls += bulk * max(1, age + 1 - int(recent_calls))
             deal.rewritten += size - bulk
-    deal.freed = min(deal.freed, now.tokens)
+    deal.freed = min(deal.freed, max(0, now.tokens - pointers * POINTER_TOKENS))
     deal.rewritten += recent - newest
     if past.edge and not now.cache.hits_any_prefix and not past.has_breakpoint:
         deal.rewritten = max(deal.rewritten, now.tokens - _fixed(now) - deal.freed - newest)

@@ -1,0 +1,40 @@
+"""Sizes from samples, for the old part of a history too long to be worth tokenizing whole.
+
+Over many items they err low, so that no saving is overstated.
+"""
+
+from collections.abc import Callable
+
+from proxy.history.tokens import ITEM_OVERHEAD, Size, count_text, measure_item
+from proxy.responses.wire import Json
+
+_SAMPLE_CHARACTERS, _SAMPLE_SPACING = 128, 2048
+_POOLED_BYTES = 8192  # A larger item could alone overfill a call, so it is sampled by itself.
+_POOL, _POOL_SPACING = 56, 7  # A prime, so that tools which take turns are all sampled.
+_CAUTION = 0.95
+
+
+def sampled_sizes(lengths: dict[int, int], value: Callable[[int], Json], last_opaque: int) -> dict[int, Size]:
+    """`lengths` has each item's bytes, by index. Small neighbours share one rate of tokens to bytes."""
+    small = [index for index, length in lengths.items() if length < _POOLED_BYTES and index > last_opaque]
+    sizes: dict[int, Size] = {}
+    for at in range(0, len(small), _POOL):
+        pool = small[at : at + _POOL]
+        drawn = pool[::_POOL_SPACING]
+        tokens = sum(measure_item(value(index), _sample).tokens - ITEM_OVERHEAD for index in drawn)
+        rate = tokens * _CAUTION / sum(lengths[index] for index in drawn)
+        sizes |= {index: Size(ITEM_OVERHEAD + int(lengths[index] * rate)) for index in pool}
+    return sizes | {index: measure_item(value(index), _sample) for index in lengths if index not in sizes}
+
+
+def _sample(text: str) -> int:
+    """From a sixteenth of it, evenly spread."""
+    if len(text) < 4 * _SAMPLE_CHARACTERS:
+        return count_text(text)
+    samples = max(1, len(text) // _SAMPLE_SPACING)
+    stride = len(text) // samples
+    # Not always the middle: results of one tool tend to share a layout.
+    starts = range(len(text) * 31 % (stride - _SAMPLE_CHARACTERS), samples * stride, stride)
+    # Each cut may split a token in two.
+    counted = count_text("".join([text[at : at + _SAMPLE_CHARACTERS] for at in starts])) - samples
+    return max(1, counted * len(text) // (samples * _SAMPLE_CHARACTERS))
