@@ -35,10 +35,13 @@ class Follower:
             await self._lead_to(turn, steps.covered, old)
 
     async def follow(self, turn: Turn, found: Found) -> bool:
-        """Returns whether the store now has more for this history than `found`."""
+        """Returns whether the store may now have more for this history than `found`."""
         history, trail = turn.history, await self._store.trail(turn.scope)
-        if not trail or history.count_at(trail.prints[-SIZE:]):
+        if not trail:
             return False
+        if history.count_at(end := trail.prints[-SIZE:]):
+            # A twin of this request may have moved it all since `found` was read.
+            return all(c.fingerprint != end for c in (*found.active, *found.prepared, *found.hidden))
         change = await asyncio.to_thread(compare, trail, history, follows_pruning=turn.policy.follow_pruning)
         if not (change.edit or change.lost) or not await turn.provider.accepts_credential(turn.model):
             return False

@@ -42,7 +42,8 @@ def with_joiner(attempt: Attempt) -> Attempt:
         return attempt
     # A chain whose record is lost may have begun under one of our checkpoints.
     is_known = bool(resolved.parent and resolved.parent.declares)
-    if not is_known and not managed.request.turn.may_recall:
+    turn = managed.request.turn
+    if not (is_known or turn.may_recall or turn.policy.record):
         return attempt
     return replace(attempt, editor=Joiner(previous_id, is_precaution=not (is_known or previous_id)))
 

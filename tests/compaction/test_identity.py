@@ -1,11 +1,13 @@
 """Checkpoints are found by content: resume, fork, rollback, sub-agents and tenants."""
 
+import asyncio
 import json
 
 import pytest
 
 from tests.compaction.rig import assistant, developer, dumped, handoffs, labels
 from tests.standin.items import reasoning
+from tests.standin.replies import summary_reply
 from tests.support.agent import call, tool_pair, user, worked_history
 
 HISTORY = worked_history(10)
@@ -108,3 +110,23 @@ async def test_a_clients_own_compaction_request_gets_the_checkpoint_and_no_compa
     ask = user("You are performing a CONTEXT CHECKPOINT COMPACTION. Write a handoff.")
     result = await rig.send([*worked_history(18), ask])
     assert result.action == "reused" and rig.sent == [*first, *worked_history(18)[21:], ask]
+
+
+async def test_a_compaction_that_a_fork_has_overtaken_does_not_take_the_forks_cache(provider, start):
+    rig, has_begun, may_end = await start(limit=4000), asyncio.Event(), asyncio.Event()
+
+    async def summary(call):
+        if not has_begun.is_set():
+            has_begun.set()
+            await may_end.wait()
+        return summary_reply(call)
+
+    provider.side_reply, more = summary, tool_pair("x", 20)
+    longer = asyncio.create_task(rig.send([*HISTORY, *more]))
+    await has_begun.wait()
+    await rig.send(HISTORY)
+    first = rig.sent
+    may_end.set()
+    await longer
+    assert rig.sent == first + more
+    assert await rig.compactions() == await rig.compactions("superseded") == 1

@@ -253,3 +253,13 @@ async def test_a_chain_whose_recall_was_set_aside_goes_on_when_its_record_is_los
         client.rig = await start(strategy="mask")  # with a store of its own
         await client.run(20)
         assert b"[Set aside again.]" not in provider.client_calls[-1].raw
+
+
+async def test_a_lost_chain_that_had_the_tool_leaks_nothing_once_recall_is_off(start, provider, model):
+    async with Client(await start(), "streamed chain") as client:
+        await client.forget()
+        client.rig = await start(recall=False)  # with a store of its own
+        model.then([recall()], [function_call("read")])
+        await client.step()
+        await client.work_until(1)
+    assert TOOL not in json.dumps(provider.client_calls[-1].input)

@@ -8,7 +8,7 @@ from tests.standin.items import text_of
 from tests.stress.records import by_handle, marks_in
 
 _QUOTED = re.compile(r"\n<<(\d+)\n(.*)\n\1>>", re.DOTALL)
-_ADMISSION = re.compile(r"left out|removed|clipped|<context_checkpoint>")
+_ADMISSION = re.compile(r"left out|set aside|removed|clipped|<context_checkpoint>")
 _OUR_TAGS = re.compile(r"</?context_(?:checkpoint|notice)>")
 _WHOLE_WRAPPERS = ([], *([f"<context_{name}>", f"</context_{name}>"] for name in ("checkpoint", "notice")))
 

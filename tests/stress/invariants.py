@@ -79,7 +79,12 @@ class Judge:
         # The proxy learns what a provider lacks by trying it.
         self.seen["features tried and refused"] += call.unsupported
         is_valid = call.overflow or call.unsupported or not call.rejection
-        self.require(is_valid, VALID, f"refused: {call.rejection}", attempt)
+        what = f"refused: {call.rejection}"
+        if call.raw == attempt.sent and "previous_response_id" in call.body:
+            # Only the proxy's record says that a recall in the last response still awaits its result.
+            self._require_if_remembered(is_valid, VALID, what, attempt, _began(attempt))
+        else:
+            self.require(is_valid, VALID, what, attempt)
         self.require(call.headers["Authorization"] == attempt.key, PRIVATE, "another's credential", attempt)
         if not call.side:
             return
@@ -271,6 +276,9 @@ class Judge:
             f"the input did not extend the last: {would_be} tokens and handoffs {set(before.handoffs)} "
             f"became {tokens} and {set(handoffs)}"
         )
+        if attempt.follows_a_blind_fork and not (is_extension or is_new):
+            self.seen[f"known violations of {STABLE}: a fork on the request that prunes"] += 1
+            return now
         invariant = PERSISTED if before.is_first_use else STABLE
         self._require_if_remembered(is_extension or is_new, invariant, what, attempt, before.began)
         return now

@@ -11,8 +11,9 @@ from proxy.compaction.policy import Hook
 from proxy.compaction.ports import Books, CheckpointStore, HookRunner, Turn
 from proxy.compaction.records import Checkpoint, Report
 from proxy.compaction.run.finalize import checkpoint_from, new_id
+from proxy.compaction.run.jobs import Contended
 from proxy.compaction.strategies.side_calls import Compaction
-from proxy.compaction.when.measure import Position
+from proxy.compaction.when.measure import Position, id_in_force
 from proxy.responses.errors import Refusal
 
 UNSTORED = "unstored"  # the ticket of a checkpoint that serves one request
@@ -49,6 +50,8 @@ class Installer:
         checkpoint = await asyncio.to_thread(checkpoint_from, compaction, draft, position)
         if compaction.is_unstable:
             return await self._use_once(compaction.turn, checkpoint)
+        if not compaction.cause.ahead:
+            await self._give_way_if_overtaken(compaction, position)
         await self._follower.remember(compaction.turn, checkpoint.covered)
         if not compaction.cause.ahead:
             return await self.activate(compaction.turn, checkpoint, position.checkpoint)
@@ -81,6 +84,17 @@ class Installer:
         elif winner.id != checkpoint.id and not made.prepared:
             self._books.ended(turn, msgspec.structs.replace(made, status="superseded"))
         return winner
+
+    async def _give_way_if_overtaken(self, compaction: Compaction, seen: Position) -> None:
+        """A fork may have brought another into force meanwhile. Raises Contended.
+
+        Ours covers more, and would take the cache from whoever has begun to use that one.
+        """
+        turn = compaction.turn
+        found = await self._store.find(turn.scope, turn.history.outline.prints)
+        if found.active and id_in_force(turn, found) != id_in_force(turn, seen.found):
+            self.end(compaction, "superseded")
+            raise Contended
 
     async def _use_once(self, turn: Turn, checkpoint: Checkpoint) -> Checkpoint:
         made = msgspec.structs.replace(checkpoint.report, status="completed")

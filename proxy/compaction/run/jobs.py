@@ -13,11 +13,11 @@ from cachetools import FIFOCache
 from msgspec.structs import replace
 
 from proxy.background import Tasks
-from proxy.compaction.ports import Books, CheckpointStore, Found, Turn
+from proxy.compaction.ports import Books, CheckpointStore, Turn
 from proxy.compaction.records import Checkpoint, Report, Scope
 from proxy.compaction.run.finalize import new_id
 from proxy.compaction.when.decide import Compact, Underway
-from proxy.compaction.when.measure import Position, in_force
+from proxy.compaction.when.measure import Position, id_in_force
 from proxy.responses.errors import Refusal
 
 _AHEAD = "ahead:"  # how a lease's holder says that requests need not wait
@@ -141,7 +141,7 @@ class Jobs:
             # Any other lease is on a shorter history, whose holder cannot see ours. So we give way.
             has_rival = gives_way and any(other != holder for other in found.leases)
             is_newly_prepared = replace(seen, found=found).prepared and not seen.prepared
-            if has_rival or is_newly_prepared or _id_in_force(turn, found) != _id_in_force(turn, seen.found):
+            if has_rival or is_newly_prepared or id_in_force(turn, found) != id_in_force(turn, seen.found):
                 return Contended()
             outcome = await work()
         except Refusal as refusal:
@@ -158,7 +158,3 @@ class Jobs:
         while True:
             await asyncio.sleep(self._lease_seconds / 3)
             await self._store.lease(scope, fingerprint, holder, self._lease_seconds)
-
-
-def _id_in_force(turn: Turn, found: Found) -> str:
-    return checkpoint.id if (checkpoint := in_force(turn, found)) else ""

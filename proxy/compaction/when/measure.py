@@ -101,6 +101,10 @@ def in_force(turn: Turn, found: Found) -> Checkpoint | None:
     return next(usable, found.active[0]) if found.active else None
 
 
+def id_in_force(turn: Turn, found: Found) -> str:
+    return checkpoint.id if (checkpoint := in_force(turn, found)) else ""
+
+
 def _hidden_along(history: History, stored: list[Checkpoint], covered: int) -> tuple[Hidden, ...]:
     """A request that was sent twice has had two responses, and the history shows which the client kept."""
     by_start: dict[int, Hidden] = {}

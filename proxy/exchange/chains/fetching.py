@@ -43,8 +43,10 @@ class Fetcher:
             items = await asyncio.wait_for(_history(provider, response_id), _FETCH_SECONDS)
         except TimeoutError:
             items = []
-        ours = without_trace(items, RECALL_OFFER, is_input=True) if turn.may_recall else items
-        is_cut_short = turn.may_recall and ends_in_recall(items)
+        # An earlier request may have had the tool, even if this one cannot.
+        is_our_tool = not turn.history.has_own_recall
+        ours = without_trace(items, RECALL_OFFER, is_input=True) if is_our_tool else items
+        is_cut_short = is_our_tool and ends_in_recall(items)
         run = wire.join(map(wire.dumps, ours + (_lost_calls(ours, turn.history) if is_cut_short else [])))
         if not 0 < len(run) <= self._max_bytes:
             self._unfetchable[turn.scope.conversation] = True
