@@ -14,6 +14,7 @@ from proxy.responses.errors import Refusal
 from proxy.server.headers import Headers, encoding_of, for_new_bytes
 
 _INLINE_BYTES = 2 << 20
+_BUFFERED_BYTES = 2 << 20  # By default aiohttp stops and restarts the socket after nearly every read.
 _NO_TIMEOUT = contextlib.nullcontext()
 
 
@@ -51,6 +52,7 @@ async def invite_body(request: web.BaseRequest, admission: Admission) -> None:
 async def _read(request: web.BaseRequest, admission: Admission, ticket: Ticket, seconds: float) -> bytes:
     admission.check_room(request.content_length or 0)
     content, chunks, is_sized = request.content, [], request.content_length is not None
+    content.set_read_chunk_size(_BUFFERED_BYTES)
     try:
         async with _NO_TIMEOUT if content.is_eof() else asyncio.timeout(seconds):
             # `readany` joins what is waiting, which for a body of known length would be a second copy.

@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Iterator
+from functools import lru_cache
 from typing import Literal, TypeVar
 
 import msgspec
 from aiohttp import WSMsgType, web
+from aiohttp.abc import AbstractStreamWriter
 
 from proxy.accounting.books import Books
 from proxy.background import Tasks
@@ -31,6 +33,7 @@ class Connection:
         provider: CallersUpstream,
         ticket: Ticket,
         client: ClientSocket,
+        writer: AbstractStreamWriter,
         upstream: UpstreamSocket,
         lifecycle: Lifecycle,
         books: Books,
@@ -42,7 +45,7 @@ class Connection:
         self.links = connection_links(max_history_bytes)
         self.steering = Steering()
         self.other_frames = 0  # how many the client has sent that were no request
-        self._books, self._tasks = books, tasks
+        self._books, self._tasks, self._writer = books, tasks, writer
         self._counted_bytes = self._at_work = 0
 
     def new_visit(self) -> Visit:
@@ -85,6 +88,13 @@ class Connection:
     async def to_client(self, data: bytes) -> None:
         await self.client.send_frame(data, WSMsgType.TEXT)
 
+    async def all_to_client(self, frames: list[bytes]) -> None:
+        """aiohttp would make a system call for each."""
+        if len(frames) > 1 and max(map(len, frames)) < 1 << 16 and not self.client.closed:
+            return await self._writer.write(b"".join([_head_of(len(data)) + data for data in frames]))
+        for data in frames:
+            await self.client.send_frame(data, WSMsgType.TEXT)
+
     async def tell(self, lane: str, event: Json) -> None:
         await self.to_client(wire.dumps(event | {"stream_id": lane} if lane else event))
 
@@ -114,3 +124,9 @@ class Connection:
         is_codex = "codex" in (headers.get("originator", "") + headers.get("User-Agent", "")).lower()
         with contextlib.suppress(ConnectionError):
             await (self.tell(lane, {"type": "keepalive"}) if is_codex else self.client.ping())
+
+
+@lru_cache(maxsize=1024)
+def _head_of(length: int) -> bytes:
+    """Of a whole text frame from a server, under 64 KiB: RFC 6455, section 5.2."""
+    return bytes((0x81, length)) if length < 126 else b"\x81\x7e" + length.to_bytes(2)

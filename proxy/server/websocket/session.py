@@ -70,12 +70,13 @@ class Sockets:
             if is_managed and _may_apply_checkpoints(self.lifecycle.config, caller):
                 client.headers["x-reasoning-included"] = "true"
             client.headers.update(visit.header)
-            await client.prepare(request)
+            writer = await client.prepare(request)
             visit.outcome, visit.status = "ok", 101
             connection = Connection(
                 provider,
                 ticket,
                 client,
+                writer,
                 upstream,
                 self.lifecycle,
                 self.books,

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable
 from typing import Protocol, TypeVar
 
-from aiohttp import WSCloseCode, WSMsgType
+from aiohttp import WSCloseCode
 
 from proxy.exchange.ports import Head
 from proxy.exchange.silence import timed_out
@@ -82,9 +82,7 @@ class FrameTransport:
         """Frames have no headers."""
 
     async def write(self, pieces: list[bytes], *, is_last: bool) -> None:
-        send = self._connection.client.send_frame
-        for frame in pieces:
-            await send(frame, WSMsgType.TEXT)
+        await self._connection.all_to_client(pieces)
 
     async def break_off(self, refusal: Refusal) -> None:
         await self._connection.refuse(self._line.name, refusal)
