@@ -12,7 +12,7 @@ Measure = Literal["bytes", "images", "items"]
 
 _MAX_TEXTS = 64
 _MAX_CHARACTERS = 4000
-_MAX_DEPTH = 12
+_MAX_DEPTH = 24  # Each gateway on the way adds four.
 _ECHOES = frozenset({"input", "request", "body", "messages", "prompt", "stack", "traceback"})
 
 

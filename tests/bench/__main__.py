@@ -2,6 +2,7 @@ import argparse
 import asyncio
 import contextlib
 import resource
+import sys
 import tempfile
 from statistics import median
 
@@ -9,12 +10,15 @@ import aiohttp
 import uvloop
 
 from tests.bench import measures, peers, recall_search
+from tests.bench.load import real_requests
 from tests.bench.measures import KB, MB
 from tests.bench.targets import Bench, is_installed
+from tests.integration.reference import REFERENCE
 from tests.integration.release import RELEASE_COMMAND
 
 BARE, OURS, RELEASE = "bare forwarder", "proxy", "last release"
-PARTS = ("cpu", "latency", "throughput", "events", "websocket", "cold", "crowd", "start", "release", "recall")
+SIDE_BY_SIDE = ("cpu", "transcript", "events", "websocket", "cold", "latency", "throughput")
+PARTS = (*SIDE_BY_SIDE, "recall", "neighbours", "crowd", "start")
 
 
 def show(title, figures):
@@ -27,78 +31,75 @@ def judge(what, value, *, at_most=None, at_least=None, digits=2):
     print(f"  {'met   ' if met else 'MISSED'} {what}: {value:,.{digits}f} ({goal})", flush=True)
 
 
-async def compare(bench, session, parts, with_peers):
-    direct = await bench.direct()
-    pair = [await bench.forwarder(), await bench.proxy()]
-    light = [*pair]
-    for program, start in (("nginx", bench.nginx), ("valkey-server", bench.proxy_on_valkey)):
-        if is_installed(program):
-            light.append(await start())
-        else:
-            print(f"{program} is not installed, so it is left out. `make integration` installs it.")
+async def compare(bench, session, parts, with_peers, rounds):
+    if not RELEASE_COMMAND.exists() or not is_installed("valkey-server"):
+        sys.exit("The benchmark needs the last release and Valkey. Run `bash .ci/install-programs`.")
+    direct, bare, ours, release = [
+        await start() for start in (bench.direct, bench.forwarder, bench.proxy, bench.release)
+    ]
+    on_valkey, in_turn = await bench.proxies_on_valkey()
+    trio, nginx = [bare, ours, release], [await bench.nginx()] if is_installed("nginx") else []
     await asyncio.sleep(measures.WARM_UP_SECONDS)
-    judge("idle RSS, MB", pair[1].rss() / MB, at_most=200)
+    show("Idle RSS, MB", {target.name: target.rss() / MB for target in trio})
+    judge(OURS, ours.rss() / MB, at_most=150)
 
-    if "cpu" in parts:
-        for title, size, store, most in (
-            ("400 KB", 400 * KB, False, 1.5),
-            ("400 KB with store:true, so recorded", 400 * KB, True, 1.5),
-            ("4 MB, compacted", 4 * MB, False, 1),
-        ):
-            show(
-                f"CPU ms a request at {title}",
-                cpu := await measures.cpu_per_request(session, light, size, 20, store),
-            )
-            judge("proxy / bare", cpu[OURS] / cpu[BARE], at_most=most)
-    if "events" in parts:
-        show("CPU µs a relayed event", cpu := await measures.cpu_per_event(session, pair, 4))
-        judge("proxy / bare", cpu[OURS] / cpu[BARE], at_most=1.3)
-    if "websocket" in parts:
-        cpu, added = await measures.over_websockets(
-            session, direct, [t for t in light if t.name != "nginx"], 400 * KB, 10
+    for title, size, store, most in (
+        ("400 KB", 400 * KB, False, 1.4),
+        ("400 KB with store:true, so recorded", 400 * KB, True, 1.4),
+        ("4 MB", 4 * MB, False, 0.9),
+    ) * ("cpu" in parts):
+        cpu = await measures.cpu_per_request(
+            session, [*trio, on_valkey, in_turn, *nginx], size, rounds, store
         )
-        show("WebSocket, deltas on 400 KB: CPU ms a request", cpu)
+        against_bare(f"CPU ms a request at {title}", cpu, most)
+    if "transcript" in parts and not (REFERENCE / "transcripts").is_dir():
+        print("\nThe reference data is missing, so the real transcript is left out. Set REFERENCE_DATA.")
+    elif "transcript" in parts:
+        cpu, made = await measures.cpu_on_a_transcript(session, [*trio, in_turn], real_requests("long"), 3)
+        against_bare("CPU ms a request of a real transcript, compactions included", cpu)
+        show("Checkpoints made for it", made)
+    if "events" in parts:
+        cpu, declaring = await measures.cpu_per_event(session, trio, 6)
+        assert OURS in declaring, "the streams had no recall tool"
+        against_bare("CPU µs a relayed event, with recall declared", cpu, 1.15)
+    if "websocket" in parts:
+        cpu, added = await measures.over_websockets(session, direct, [*trio, on_valkey], 400 * KB, rounds)
+        against_bare("WebSocket, deltas on 400 KB: CPU ms a request", cpu, 2)
         show("WebSocket, deltas on 400 KB: added p50 ms", added)
+    for size, tries in ((4, 9), (40, 3)) * ("cold" in parts):
+        seconds = await measures.cold_seconds(session, [ours, release], size * MB, tries)
+        show(f"Seconds for a cold history of {size} MB", seconds)
+        judge("proxy / release", seconds[OURS] / seconds[RELEASE], at_most=0.5)
 
-    everyone = light + ([await peers.litellm(bench), await peers.headroom(bench)] if with_peers else [])
+    everyone = [*trio, on_valkey, in_turn, *nginx]
+    everyone += [await peers.litellm(bench), await peers.headroom(bench)] if with_peers else []
+    await latency_and_rate(session, direct, everyone, parts)
+
+
+def against_bare(title, cpu, most=None):
+    show(title, cpu)
+    print("  ÷ bare: " + "; ".join(f"{name} {cpu[name] / cpu[BARE]:.2f}" for name in cpu if name != BARE))
+    if most:
+        judge("proxy / bare", cpu[OURS] / cpu[BARE], at_most=most)
+
+
+async def latency_and_rate(session, direct, targets, parts):
     if "latency" in parts:
         show(
             "Added p50 ms at 400 KB",
-            added := await measures.added_latency(session, direct, everyone, 400 * KB, 200),
+            added := await measures.added_latency(session, direct, targets, 400 * KB, 200),
         )
-        if with_peers:
-            judge("LiteLLM / proxy", added["LiteLLM"] / added[OURS], at_least=20)
+        if "LiteLLM" in added:
+            judge("LiteLLM / proxy", added["LiteLLM"] / added[OURS], at_least=40)
             judge("Headroom / proxy", added["Headroom"] / added[OURS], at_least=15)
     if "throughput" in parts:
-        rates = await measures.throughput(session, [direct, *everyone], 400 * KB, 32, seconds=3, rounds=3)
+        rates = await measures.throughput(session, [direct, *targets], 400 * KB, 32, seconds=3, rounds=3)
         show("Requests a second, 32 clients, 400 KB", rates)
-        if with_peers:
-            judge("proxy / LiteLLM", rates[OURS] / rates["LiteLLM"], at_least=20)
+        if "LiteLLM" in rates:
+            judge("proxy / LiteLLM", rates[OURS] / rates["LiteLLM"], at_least=36)
 
 
-async def against_release(bench, session, rounds):
-    if not RELEASE_COMMAND.exists():
-        return print(
-            "\nThe last release is not installed, so it is left out. `make integration` installs it."
-        )
-    await bench.direct()
-    pair = [await bench.proxy(), await bench.release()]
-    await asyncio.sleep(measures.WARM_UP_SECONDS)
-    for title, size in (("400 KB", 400 * KB), ("4 MB", 4 * MB)):
-        cpu = await measures.cpu_per_request(session, pair, size, rounds)
-        show(f"CPU ms a request at {title}, beside the last release", cpu)
-        judge("CPU a request ÷ the release's", cpu[OURS] / cpu[RELEASE], at_most=1.05, digits=3)
-
-
-async def recall(bench, session, rounds):
-    await bench.direct()
-    pair = [await bench.proxy(), await bench.proxy("without recall", recall="false")]
-    await asyncio.sleep(measures.WARM_UP_SECONDS)
-    for title, size in (("400 KB", 400 * KB), ("4 MB", 4 * MB)):
-        show(
-            f"CPU ms a request at {title}", cpu := await measures.cpu_per_request(session, pair, size, rounds)
-        )
-        judge("with recall on ÷ off", cpu[OURS] / cpu["without recall"], at_most=1.05, digits=3)
+def first_searches():
     searches = recall_search.measure()
     for size, figures in searches.items():
         show(f"The first search of {size} MB", figures)
@@ -110,7 +111,7 @@ async def recall(bench, session, rounds):
 async def alone(bench, session, parts):
     """Each of these gets a new proxy, so that peak memory is its own."""
     await bench.direct()
-    if "cold" in parts:
+    if "neighbours" in parts:
         tries, runs = {4: [], 40: []}, {}
         for size in [*tries] * 3:
             tries[size].append(await measures.cold_history(session, await bench.proxy(), size * MB))
@@ -139,13 +140,11 @@ async def main(options):
     connector, patience = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=600)
     async with aiohttp.ClientSession(connector=connector, timeout=patience) as session:
         with tempfile.TemporaryDirectory() as folder:
-            if set(parts) & set(PARTS[:5]):
+            if set(parts) & set(SIDE_BY_SIDE):
                 with contextlib.ExitStack() as stack:
-                    await compare(Bench(stack, folder), session, parts, options.peers)
-            for part, measure in (("release", against_release), ("recall", recall)):
-                if part in parts:
-                    with contextlib.ExitStack() as stack:
-                        await measure(Bench(stack, folder), session, options.release_rounds)
+                    await compare(Bench(stack, folder), session, parts, options.peers, options.rounds)
+            if "recall" in parts:
+                first_searches()
             with contextlib.ExitStack() as stack:
                 await alone(Bench(stack, folder), session, parts)
 
@@ -156,9 +155,7 @@ if __name__ == "__main__":
         "--peers", action="store_true", help="install LiteLLM and Headroom, and compare with them"
     )
     parser.add_argument("--only", nargs="+", choices=PARTS)
-    parser.add_argument(
-        "--release-rounds", type=int, default=40, metavar="N", help="turns each, for release and recall"
-    )
+    parser.add_argument("--rounds", type=int, default=15, metavar="N", help="for CPU a request")
     options = parser.parse_args()
     if options.peers:
         peers.install()

@@ -6,6 +6,10 @@ import random
 import secrets
 import time
 
+import msgspec
+
+from tests.integration.reference import read_rollout
+
 MODEL = "gpt-5.5"
 KEY = f"sk-{secrets.token_hex(32)}"  # LiteLLM starts only with a master key, and checks it.
 HEADERS = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
@@ -48,6 +52,9 @@ class Conversation:
         self.items += (delta := _pair(100))
         return delta[1:]
 
+    def add(self, items):
+        self.items += b"".join(b"," + msgspec.json.encode(item) for item in items)
+
     def body(self, items=None, **fields):
         head = json.dumps(fields | self.fields)[:-1].encode()
         return b"".join((head, b',"input":[', items or self.items, b"]}"))
@@ -57,11 +64,28 @@ class Conversation:
         return self.body()
 
 
-async def ask(session, target, body, headers=None):
+def real_requests(name):
+    """A function that gives each request of a Codex rollout, as a conversation that no proxy has seen."""
+    instructions, calls = read_rollout(name)
+
+    def bodies():
+        conversation = Conversation(0)
+        conversation.fields["instructions"] = instructions
+        for added, output in calls:
+            conversation.add(added)
+            yield conversation.body()
+            conversation.add(output)
+
+    return bodies
+
+
+async def ask(session, target, body, headers=None, on_headers=None):
     """Returns the seconds until the reply's end."""
     began = time.perf_counter()
     async with session.post(f"{target.url}/responses", data=body, headers=HEADERS | (headers or {})) as reply:
         text = await reply.read()
+    if on_headers:
+        on_headers(reply.headers)
     if reply.status != 200 or b"response.completed" not in text:
         raise RuntimeError(f"{target.name} answered {reply.status}: {text[:300]!r}")
     return time.perf_counter() - began

@@ -11,46 +11,72 @@ from tests.bench.load import HEADERS, Conversation, Socket, ask
 
 KB, MB = 1000, 1000_000
 WARM_UP_SECONDS = 3  # The proxy loads its tokenizer and prices after it is ready.
+SETTLE_SECONDS = 0.8  # By then it has booked and stored what it put off.
 ROUND = 100  # requests of one conversation, after which a new one begins
 
 
 class Cpu:
-    """Adds up each target's CPU seconds over several turns."""
+    """Adds up each target's CPU seconds over several rounds."""
 
     def __init__(self):
         self.seconds = defaultdict(float)
 
-    @contextlib.contextmanager
-    def of(self, *targets):
+    @contextlib.asynccontextmanager
+    async def of(self, targets):
+        """Work that a proxy puts off until after its reply counts for the request that caused it."""
+        await asyncio.sleep(SETTLE_SECONDS)
         before = [target.cpu_seconds() for target in targets]
         yield
+        await asyncio.sleep(SETTLE_SECONDS)
         for target, start in zip(targets, before, strict=True):
             self.seconds[target.name] += target.cpu_seconds() - start
 
+    def each(self, count, unit=1e-3):
+        return {name: seconds / unit / count for name, seconds in self.seconds.items()}
+
+
+def _in_turn(targets, number):
+    """So that none is always first."""
+    turn = number % len(targets)
+    return targets[turn:] + targets[:turn]
+
 
 async def cpu_per_request(session, targets, size, rounds, store=False):
-    """In ms. A conversation's first request, which is cold, is measured elsewhere."""
-    cpu, conversation = Cpu(), None
+    """In ms. A conversation's first requests, which are cold, are measured elsewhere."""
+    cpu, conversation, count = Cpu(), None, ROUND if size < MB else ROUND // 4
     for number in range(rounds):
         if not conversation or size < MB:
             conversation = Conversation(size - 15 * KB, store)
-        first, *bodies = [conversation.next_body() for _ in range(ROUND + 1 if size < MB else 21)]
-        turn = number % len(targets)  # so that none is always first
-        for target in targets[turn:] + targets[:turn]:
-            await ask(session, target, first)
-            with cpu.of(target):
-                for body in bodies:
-                    await ask(session, target, body)
-    return {name: seconds * 1000 / rounds / len(bodies) for name, seconds in cpu.seconds.items()}
+            # One for each replica behind the balancer.
+            for body, target in itertools.product([conversation.next_body() for _ in range(3)], targets):
+                await ask(session, target, body)
+        bodies = [conversation.next_body() for _ in range(count)]
+        async with cpu.of(targets):
+            for target, body in itertools.product(_in_turn(targets, number), bodies):
+                await ask(session, target, body)
+    return cpu.each(rounds * count)
+
+
+async def cpu_on_a_transcript(session, targets, bodies, rounds):
+    """CPU a request in ms, over whole conversations, and how many checkpoints each target made in one."""
+    cpu, actions, count = Cpu(), defaultdict(list), 0
+    for number in range(rounds):
+        async with cpu.of(targets):
+            for target in _in_turn(targets, number):
+                seen = actions[target.name]
+                for body in bodies():
+                    await ask(session, target, body, on_headers=seen.append)
+        count = len(seen)
+    made = {name: [each.get("x-compaction-action") for each in seen] for name, seen in actions.items()}
+    return cpu.each(count), {name: each.count("compacted") / rounds for name, each in made.items()}
 
 
 async def added_latency(session, direct, targets, size, requests):
     """In ms: the median of each request's time less that of the same request sent directly."""
     conversation, added = Conversation(size - 15 * KB), defaultdict(list)
     for number in range(requests + 5):
-        body, order = conversation.next_body(), [direct, *targets]
-        turn = number % len(order)
-        seconds = {target.name: await ask(session, target, body) for target in order[turn:] + order[:turn]}
+        body, order = conversation.next_body(), _in_turn([direct, *targets], number)
+        seconds = {target.name: await ask(session, target, body) for target in order}
         for target in targets if number >= 5 else ():
             added[target.name].append(seconds[target.name] - seconds[direct.name])
     return {name: median(differences) * 1000 for name, differences in added.items()}
@@ -74,26 +100,48 @@ async def throughput(session, targets, size, clients, seconds, rounds):
 
 
 async def cpu_per_event(session, targets, rounds, streams=40, events=300):
-    """In microseconds, with 10 ms between a stream's events."""
-    cpu, pace = Cpu(), {"x-events": str(events), "x-pause": "0.01"}
-    for _, target in itertools.product(range(rounds), targets):
-        bodies = [Conversation(0).body() for _ in range(streams)]
-        with cpu.of(target):
-            await asyncio.gather(*(ask(session, target, body, pace) for body in bodies))
-    return {name: seconds * 1e6 / (rounds * streams * events) for name, seconds in cpu.seconds.items()}
+    """In microseconds, with 10 ms between a stream's events. Also names the targets that declared recall."""
+    cpu, pace, heads = Cpu(), {"x-events": str(events), "x-pause": "0.01"}, defaultdict(list)
+    for number in range(rounds):
+        bodies = [Conversation(30 * KB).body() for _ in range(streams)]
+        for target, body in itertools.product(targets, bodies):
+            await ask(session, target, body, {"x-compaction": "now"})
+        async with cpu.of(targets):
+            for target in _in_turn(targets, number):
+                keep = heads[target.name].append
+                await asyncio.gather(*(ask(session, target, body, pace, keep) for body in bodies))
+    declaring = [name for name, seen in heads.items() if {each["x-has-recall"] for each in seen} == {"True"}]
+    return cpu.each(rounds * streams * events, 1e-6), declaring
 
 
 async def over_websockets(session, direct, targets, size, rounds):
     """CPU a request and added latency, both in ms."""
     cpu, seconds = Cpu(), defaultdict(list)
-    for _, target in itertools.product(range(rounds), [direct, *targets]):
-        async with session.ws_connect(f"{target.url}/responses", headers=HEADERS) as connection:
-            socket = Socket(connection, Conversation(size - 15 * KB))
-            await socket.ask()
-            with cpu.of(target):
-                seconds[target.name] += [await socket.ask() for _ in range(ROUND)]
+    for number in range(rounds):
+        async with contextlib.AsyncExitStack() as stack:
+            sockets = {}
+            for target in _in_turn([direct, *targets], number):
+                connecting = session.ws_connect(f"{target.url}/responses", headers=HEADERS)
+                sockets[target.name] = Socket(
+                    await stack.enter_async_context(connecting), Conversation(size - 15 * KB)
+                )
+                await sockets[target.name].ask()
+            async with cpu.of(targets):
+                for name, socket in sockets.items():
+                    seconds[name] += [await socket.ask() for _ in range(ROUND)]
     added = {t.name: (median(seconds[t.name]) - median(seconds[direct.name])) * 1000 for t in targets}
-    return {t.name: cpu.seconds[t.name] * 1000 / rounds / ROUND for t in targets}, added
+    return cpu.each(rounds * ROUND), added
+
+
+async def cold_seconds(session, targets, size, rounds):
+    """The median time to the end of the reply, for a history that the target has never seen."""
+    seconds = defaultdict(list)
+    for number in range(rounds):
+        body = Conversation(size).body()
+        for target in _in_turn(targets, number):
+            await asyncio.sleep(SETTLE_SECONDS)
+            seconds[target.name].append(await ask(session, target, body))
+    return {name: median(each) for name, each in seconds.items()}
 
 
 async def cold_history(session, proxy, size):

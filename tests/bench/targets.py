@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -51,6 +52,20 @@ class Target:
 
     def rss(self):
         return self.process.memory_info().rss
+
+
+class RoundRobin:
+    """Replicas behind a balancer that sends each request to the next."""
+
+    def __init__(self, name, replicas):
+        self.name, self._replicas, self._turns = name, replicas, itertools.cycle(replicas)
+
+    @property
+    def url(self):
+        return next(self._turns).url
+
+    def cpu_seconds(self):
+        return sum(replica.cpu_seconds() for replica in self._replicas)
 
 
 class Bench:
@@ -104,10 +119,12 @@ class Bench:
     async def release(self):
         return await self.proxy("last release", command=RELEASE_COMMAND)
 
-    async def proxy_on_valkey(self):
+    async def proxies_on_valkey(self):
+        """One replica, and three behind a balancer."""
         port = free_port()
         await self.start("valkey", port, "valkey-server", "--bind", "127.0.0.1", "--port", port, "--save", "")
-        return await self.proxy("proxy, Valkey", f"redis://127.0.0.1:{port}")
+        one, *three = [await self.proxy("proxy, Valkey", f"redis://127.0.0.1:{port}") for _ in range(4)]
+        return one, RoundRobin("three replicas in turn", three)
 
     async def nginx(self):
         port, address = free_port(), self.upstream.split("/")[2]

@@ -54,13 +54,15 @@ async def converse(request):
 async def answer(request):
     if "Upgrade" in request.headers:
         return await converse(request)
-    size = sum([len(chunk) async for chunk in request.content.iter_any()])
+    chunks = [chunk async for chunk in request.content.iter_any()]
     if not request.path.endswith("/responses"):
         return web.Response(status=404)
     count, pause = int(request.headers.get("x-events", EVENTS)), float(request.headers.get("x-pause", 0))
     reply = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    if pause:
+        reply.headers["x-has-recall"] = str(b"compaction_recall" in b"".join(chunks))
     await reply.prepare(request)
-    for name, data in events(size, count - 4):
+    for name, data in events(sum(map(len, chunks)), count - 4):
         await reply.write(b"event: %s\ndata: %s\n\n" % (name.encode(), data))
         if pause:
             await asyncio.sleep(pause)

@@ -1,12 +1,14 @@
-"""python -m tests.fuzz body|events|sealed [libFuzzer's options, such as -max_total_time=60]"""
+"""python -m tests.fuzz TARGET [libFuzzer's options, such as -max_total_time=60]"""
 
 import importlib
 import sys
 
 import atheris
 
-if sys.argv[1:2] not in (["body"], ["events"], ["sealed"]):
-    sys.exit(f"usage: {__doc__}")
+from tests.fuzz import TARGETS
+
+if not set(sys.argv[1:2]) & set(TARGETS):
+    sys.exit(f"usage: {__doc__}\ntargets: {' '.join(TARGETS)}")
 
 with atheris.instrument_imports(include=["proxy"]):
     check = importlib.import_module(f"tests.fuzz.{sys.argv[1]}").check

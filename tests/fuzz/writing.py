@@ -80,3 +80,16 @@ def plainly(data, **options):
 
     value = json.loads(bytes(data).decode(), parse_float=finite, parse_constant=finite, **options)
     return json.loads(_SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False)))
+
+
+def with_a_value_changed(writer, value):
+    """A copy of some JSON in which one value, at any depth, is gone or is something else."""
+    places = [*value] if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    if not places or writer.rarely(5):
+        return plainly(writer.value())
+    changed, place = value.copy(), writer.pick(places)
+    if writer.rarely(5):
+        del changed[place]
+    else:
+        changed[place] = with_a_value_changed(writer, value[place])
+    return changed

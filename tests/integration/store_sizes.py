@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.integration.test_transcripts import read_rollout
+from tests.integration.reference import read_rollout
 from tests.standin import Provider, count_tokens
 from tests.standin.items import assistant_message, text_of
 from tests.store.sites import SECRET, ValkeySite

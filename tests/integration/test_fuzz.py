@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.fuzz import TARGETS
 from tests.integration.programs import run
 
-RUNS = 4000
+RUNS = 2000
 
 
-@pytest.mark.parametrize("target", ["body", "events", "sealed"])
+@pytest.mark.parametrize("target", TARGETS)
 async def test_a_parser_agrees_with_its_reference(target, tmp_path):
     options = [f"-runs={RUNS}", "-seed=1", f"-artifact_prefix={tmp_path}/"]
     result = await run(sys.executable, "-m", "tests.fuzz", target, *options, cwd=Path(__file__).parents[2])

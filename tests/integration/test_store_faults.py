@@ -49,6 +49,25 @@ async def test_a_checkpoint_made_elsewhere_costs_one_round_trip_before_forwardin
     assert sends == [1]
 
 
+async def test_so_does_a_chained_request_on_the_replica_that_served_the_last(site):
+    async with (
+        Provider() as provider,
+        Wire(site.server.nodes[0].port) as wire,
+        replica(provider, site, store=wire.url) as proxy,
+    ):
+        last_id = (await post(proxy.url, input=FULL)).json["id"]
+        await asyncio.sleep(1)
+        await eventually(lambda: proxy.metric("store_bytes"))
+        before, sends = wire.sends, []
+        provider.reply = lambda call: sends.append(wire.sends - before) or [assistant_message("Done.")]
+        results = [item for item in provider.client_calls[-1].output if "call_id" in item]
+        new = [
+            {"type": "function_call_output", "call_id": item["call_id"], "output": "ok"} for item in results
+        ]
+        result = await post(proxy.url, previous_response_id=last_id, input=new or [user("Go on.")])
+    assert result.action == "reused" and sends == [1]
+
+
 @pytest.mark.parametrize("fault", ["stopped", "stalled"])
 @pytest.mark.parametrize("kind", [{}, {"tls": True}, {"cluster": True}], ids=["standalone", "tls", "cluster"])
 async def test_replicas_serve_from_memory_through_an_outage_and_then_converge(tmp_path, kind, fault):

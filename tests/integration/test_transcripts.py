@@ -1,38 +1,14 @@
 """Real Codex conversations, sent call by call as a client that never compacts would send them."""
 
-import json
-
 import pytest
 
-from tests.integration.reference import REFERENCE
+from tests.integration.reference import read_rollout
 from tests.standin import Provider
 from tests.standin.items import assistant_message, text_of
 from tests.support.agent import post, words
 from tests.support.process import ProxyProcess
 
 WINDOW = 64_000
-
-
-def is_from_model(item):
-    return item["type"] == "reasoning" or item["type"].endswith("_call") or item.get("role") == "assistant"
-
-
-def read_rollout(name):
-    """The instructions, and for each model call what the client added and what the model answered."""
-    instructions, calls = "", [([], [])]
-    for line in (REFERENCE / "transcripts" / f"{name}.jsonl").read_bytes().splitlines():
-        try:
-            record = json.loads(line)
-        except ValueError:
-            continue
-        if record["type"] == "session_meta":
-            instructions = record["payload"]["base_instructions"]["text"]
-        elif record["type"] == "response_item":
-            item = record["payload"]
-            if calls[-1][1] and not is_from_model(item):
-                calls.append(([], []))
-            calls[-1][is_from_model(item)].append(item)
-    return instructions, [call for call in calls if call[1]]
 
 
 @pytest.mark.parametrize("strategy", ["summary", "remote-v2"])

@@ -1,0 +1,88 @@
+"""The joining of hops into one response: any outputs, in any chunking, and events of the wrong shape."""
+
+import itertools
+import json
+
+from proxy.exchange.ports import Head
+from proxy.exchange.tap import tap_for
+from proxy.recall.joining import Joiner
+from tests.fuzz.writing import Writer, with_a_value_changed
+from tests.recall.client import assert_one_response
+from tests.recall.model import TOOL, recall, silent_reasoning
+from tests.standin.events import events_of
+from tests.standin.items import as_output, assistant_message, function_call, reasoning, text_of
+from tests.stress.transport import events_in
+
+_SHOWN = (reasoning, silent_reasoning, lambda: assistant_message("Looking."), lambda: function_call("read"))
+
+
+def check(data):
+    writer = Writer(data)
+    way, is_misshapen = writer.pick(["stream", "frames", "document"]), writer.rarely(3)
+    count = 2 + writer.below(3)
+    hops = [_response(writer, number, recalls=number < count - 1) for number in range(count)]
+    joiner, sent = Joiner(writer.pick(["", "resp_shown"])), []
+    for hop in hops:
+        tap = tap_for(Head(200, "frames" if way == "frames" else "body"), 1 << 20, joiner)
+        pieces = _pieces(writer, hop, way, is_misshapen)
+        for number, piece in enumerate(pieces, 1):
+            tap.feed(piece, number == len(pieces))
+            sent += tap.due()
+        if not joiner.is_joined:
+            assert is_misshapen
+            return
+        joiner.end_hop(tap.reply.id, tap.reply.output)
+    joiner.ending = joiner.ending.after(joiner.shown, is_structured=False)
+    sent += tap.encoded(joiner.closing())
+    if not is_misshapen:  # Otherwise it is enough that it came to an end.
+        _check_joined(sent, hops, way)
+
+
+def _check_joined(sent, hops, way):
+    events = [*map(json.loads, sent)] if way == "frames" else events_in(b"".join(sent))
+    assert TOOL not in json.dumps(events), events
+    if way != "document":
+        assert_one_response(events)
+    response = events[-1]["response"]
+    assert response["usage"]["output_tokens"] == sum(hop["usage"]["output_tokens"] for hop in hops)
+    assert response["output"][-1]["type"] != "reasoning"
+    said = _said(item for hop in hops for item in hop["output"] if item.get("name") != TOOL)
+    assert _said(response["output"])[: len(said)] == said
+
+
+def _said(items):
+    return [item.get("call_id") or text_of(item) for item in items if item["type"] != "reasoning"]
+
+
+def _response(writer, number, recalls):
+    kinds = (*_SHOWN, recall) if recalls else _SHOWN
+    items = [writer.pick(kinds)() for _ in range(writer.below(5))]
+    if recalls:
+        items.insert(writer.below(len(items) + 1), recall())
+    output = [as_output(item, "") for item in items]
+    if writer.rarely(4):  # Some servers number their items afresh in each response.
+        output = [item | {"id": f"item_{index}"} for index, item in enumerate(output)]
+    usage = {"input_tokens": 100, "output_tokens": 1 + writer.below(9)}
+    return {"id": f"resp_{number}", "status": "completed", "output": output, "usage": usage}
+
+
+def _pieces(writer, response, way, is_misshapen):
+    numbers = itertools.count()
+    events = [
+        event | {"sequence_number": next(numbers)}
+        for event in events_of(response, empty_output=writer.rarely(4))
+    ]
+    values = [response] if way == "document" else events
+    for at in [writer.below(len(values)) for _ in range(1 + writer.below(3)) if is_misshapen]:
+        values[at] = with_a_value_changed(writer, values[at])
+    separators, name = (
+        writer.pick([(",", ":"), (", ", ": ")]),
+        writer.pick([TOOL, TOOL.replace("_", "\\u005f")]),
+    )
+    texts = [json.dumps(value, separators=separators).replace(TOOL, name).encode() for value in values]
+    if way == "frames":
+        return texts
+    ending = writer.pick([b"\n\n", b"\r\n\r\n"])
+    return [
+        *writer.chunks(texts[0] if way == "document" else b"".join(b"data: " + t + ending for t in texts))
+    ]
