@@ -46,8 +46,9 @@ class Engine:
             self._rivals.new_branch(turn)
         # An older mark may match although the newest checkpoint no longer does.
         is_large = plan.cut or plan.at_most >= plan.limits.limit
+        may_lack_hidden_steps = plan.position.offer and plan.position.marked
         if (
-            is_large
+            (is_large or may_lack_hidden_steps)
             and not _follows_its_mark(turn, plan)
             and await self._matcher.follow(turn, plan.position.found)
         ):

@@ -9,6 +9,7 @@ from proxy.compaction.keep.moving import moved
 from proxy.compaction.ports import Books, CheckpointStore, Found, Turn
 from proxy.compaction.records import Checkpoint, Habits, Trail
 from proxy.compaction.when.edits import Comparison, compare, habits_after, trail_of
+from proxy.compaction.when.measure import Position
 from proxy.history.fingerprint import SIZE
 
 
@@ -33,6 +34,14 @@ class Follower:
         await self._store.save_hidden(turn.scope, steps)
         if old := await self._store.trail(turn.scope):
             await self._lead_to(turn, steps.covered, old)
+
+    async def inherit(self, turn: Turn, position: Position) -> None:
+        """A fork has a label of its own, and so no trail to the checkpoint that it began under."""
+        if turn.unstored or await self._store.trail(turn.scope):
+            return
+        await self.remember(turn, position.covered)
+        if position.hidden and (old := await self._store.trail(turn.scope)):
+            await self._lead_to(turn, position.hidden[-1].start, old)
 
     async def follow(self, turn: Turn, found: Found) -> bool:
         """Returns whether the store may now have more for this history than `found`."""

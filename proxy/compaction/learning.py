@@ -47,6 +47,7 @@ class Learner:
             context_digest=history.context_digest(),
             model=turn.model,
             comp_hash=turn.comp_hash,
+            conversation=turn.scope.conversation,
             recorded_as=recorded_as,
             time=turn.clock(),
             shadow=plan.shadow,
@@ -54,6 +55,8 @@ class Learner:
         )
         if turn.scope.family:
             self._store.keep_mark(turn.scope, mark, position.last)
+        if position.checkpoint and not (position.last and position.last.conversation == mark.conversation):
+            await self._matcher.follower.inherit(turn, position)
         if history.outline.last_opaque >= 0 or not position.last:
             for item_id, size in _output_sizes(reply.output, usage):
                 self._matcher.output_sizes[turn.scope.tenant, item_id] = size

@@ -33,7 +33,7 @@ class Matcher:
         follower: Follower,
         wrappers: tuple[str, ...],
     ) -> None:
-        self._follower = follower
+        self.follower = follower
         self._store = store
         self._windows = windows
         self._support = support
@@ -76,7 +76,7 @@ class Matcher:
             return False
         turn.was_followed = True
         try:
-            return await self._follower.follow(turn, found)
+            return await self.follower.follow(turn, found)
         except Exception as error:
             faults.survived("planning", error)
             return False

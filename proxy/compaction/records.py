@@ -128,6 +128,7 @@ class Mark(Struct, frozen=True, kw_only=True, gc=False):
     context_digest: bytes
     model: str
     comp_hash: str
+    conversation: str = ""
     recorded_as: str = ""  # the response under which this input was recorded
     time: float = 0  # of the reply
     shadow: ShadowTrims | None = None

@@ -117,14 +117,17 @@ async def test_however_the_client_sends_the_response_back(start, provider, model
     await assert_stable(rig)
 
 
-@pytest.mark.parametrize("prunings", [1, 2])
-async def test_hidden_steps_stay_when_the_client_prunes_what_came_before(start, provider, model, prunings):
+@pytest.mark.parametrize("label", ["first", "a fork's"])
+async def test_hidden_steps_stay_when_the_client_prunes_what_came_before(start, provider, model, label):
     rig = await start()
     async with Client(rig, "plain") as client:
+        client.headers = {"thread-id": "first"}
         await client.forget()
         model.then([recall()], [function_call("read")])
         await client.step()
-        for result in [item for item in client.history if "output" in item][:prunings]:
+        client.headers = {"thread-id": label}
+        await client.step()
+        for result in [item for item in client.history if "output" in item][:2]:
             result["output"] = "[Cleared]"
             await client.step()
     assert len(recalled(provider.client_calls[-1])) == 1
