@@ -54,7 +54,7 @@ class RequestPath:
 
         windows, support = Windows(), Support(checkpoints)
         follower = Follower(checkpoints, books)
-        matcher = Matcher(checkpoints, windows, support, follower, wrappers)
+        matcher = Matcher(checkpoints, windows, support, follower, wrappers, store.memory_seconds)
         stage = Stage(matcher, windows, support, follower, books, wrappers, settings.max_side_calls)
         compactor = Compactor(books, support, stage, Installer(checkpoints, follower, books, run_hook))
         engine = Engine(matcher, Thrift(support), Rivals(books), jobs, compactor)

@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
-from cachetools import FIFOCache, LRUCache
+from cachetools import LRUCache
 from msgspec.structs import replace
 
 from proxy import faults
+from proxy.bounded import Bounded
 from proxy.compaction.following import Follower
 from proxy.compaction.keep.turn_order import in_strict_turns
 from proxy.compaction.keep.withdrawing import withdrawn, without_breakpoints
@@ -32,6 +33,7 @@ class Matcher:
         support: Support,
         follower: Follower,
         wrappers: tuple[str, ...],
+        memory_seconds: float,
     ) -> None:
         self.follower = follower
         self._store = store
@@ -40,7 +42,7 @@ class Matcher:
         self._wrappers = wrappers
         self._variants: LRUCache[str, Checkpoint] = LRUCache(_VARIANT_BYTES, getsizeof=_memory)
         # Sizes of the outputs that we relayed, for clients that send back only a reference.
-        self.output_sizes: FIFOCache[tuple[str, str], int] = FIFOCache(100_000)
+        self.output_sizes: Bounded[tuple[str, str], int] = Bounded(100_000, memory_seconds)
 
     async def match(self, turn: Turn, *, use_checkpoints: bool = True) -> Plan:
         """The request under the checkpoint already in force."""

@@ -1,8 +1,9 @@
 """Sizes from samples, for the old part of a history too long to be worth tokenizing whole.
 
-Over many items they err low, so that no saving is overstated.
+Over many items they are meant to err low, so that no saving is overstated.
 """
 
+import math
 from collections.abc import Callable
 
 from proxy.history.tokens import ITEM_OVERHEAD, Size, count_text, measure_item
@@ -11,7 +12,7 @@ from proxy.responses.wire import Json
 _SAMPLE_CHARACTERS, _SAMPLE_SPACING = 128, 2048
 _POOLED_BYTES = 8192  # A larger item could alone overfill a call, so it is sampled by itself.
 _POOL, _POOL_SPACING = 56, 7  # A prime, so that tools which take turns are all sampled.
-_CAUTION = 0.95
+_CAUTION = 0.97
 
 
 def sampled_sizes(lengths: dict[int, int], value: Callable[[int], Json], last_opaque: int) -> dict[int, Size]:
@@ -21,10 +22,17 @@ def sampled_sizes(lengths: dict[int, int], value: Callable[[int], Json], last_op
     for at in range(0, len(small), _POOL):
         pool = small[at : at + _POOL]
         drawn = pool[::_POOL_SPACING]
-        tokens = sum(measure_item(value(index), _sample).tokens - ITEM_OVERHEAD for index in drawn)
-        rate = tokens * _CAUTION / sum(lengths[index] for index in drawn)
+        tokens = [measure_item(value(index), _sample).tokens - ITEM_OVERHEAD for index in drawn]
+        rate = _low_rate(tokens, [lengths[index] for index in drawn])
         sizes |= {index: Size(ITEM_OVERHEAD + int(lengths[index] * rate)) for index in pool}
     return sizes | {index: measure_item(value(index), _sample) for index in lengths if index not in sizes}
+
+
+def _low_rate(tokens: list[int], lengths: list[int]) -> float:
+    """Half a standard error below the mean: the less alike the items, the less a sample says."""
+    rate = sum(tokens) / sum(lengths)
+    misses = [count - rate * length for count, length in zip(tokens, lengths, strict=True)]
+    return rate - math.hypot(*misses) / sum(lengths) / 2
 
 
 def _sample(text: str) -> int:
@@ -37,4 +45,4 @@ def _sample(text: str) -> int:
     starts = range(len(text) * 31 % (stride - _SAMPLE_CHARACTERS), samples * stride, stride)
     # Each cut may split a token in two.
     counted = count_text("".join([text[at : at + _SAMPLE_CHARACTERS] for at in starts])) - samples
-    return max(1, counted * len(text) // (samples * _SAMPLE_CHARACTERS))
+    return max(1, int(counted * _CAUTION * len(text) / (samples * _SAMPLE_CHARACTERS)))

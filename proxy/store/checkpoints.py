@@ -36,8 +36,8 @@ class _Entry:
 
 
 class Checkpoints:
-    def __init__(self, vault: Vault, max_bytes: int) -> None:
-        self._vault = vault
+    def __init__(self, vault: Vault, max_bytes: int, mark_seconds: float) -> None:
+        self._vault, self._mark_seconds = vault, mark_seconds
         self._room = max_bytes
         self._entries: OrderedDict[int, _Entry] = OrderedDict()
         self._unsaved: dict[int, _Entry] = {}
@@ -115,7 +115,10 @@ class Checkpoints:
         if replacing:
             self._marks.pop(short(replacing.fingerprint), None)
         self._marks[short(mark.fingerprint)] = mark
-        if len(self._marks) > _MAX_MARKS:
+        while (
+            len(self._marks) > _MAX_MARKS
+            or next(iter(self._marks.values())).time < mark.time - self._mark_seconds
+        ):
             self._marks.popitem(last=False)
         self._unsaved_marks[scope] = mark
 

@@ -56,7 +56,9 @@ class Store:
             secrets = secrets + kept if secret else kept + secrets
             backend = SqliteBackend(path, retention, max_bytes)
         self.vault = Vault(backend, Keyring(secrets), seconds)
-        self.checkpoints = Checkpoints(self.vault, cache_bytes * 2 // 3)
+        # How long a process remembers what helps with a conversation's next request.
+        self.memory_seconds = min(retention, 86_400)
+        self.checkpoints = Checkpoints(self.vault, cache_bytes * 2 // 3, self.memory_seconds)
         self.chains = Chains(self.vault, max(1, cache_bytes // 3))
         self.accounts = Accounts(self.vault)
         self.requests, self.spend = Requests(self.vault), Spend(self.vault)

@@ -80,6 +80,14 @@ async def test_a_history_that_changes_on_every_request_stops_buying_summaries(pr
     assert not provider.rejections
 
 
+async def test_a_summary_that_failed_unbilled_uses_up_none_of_that_allowance(provider, start):
+    provider.faults = [Fault("status", on="side", times=2)]
+    rig = await start(redos_per_hour=2, retries=0)
+    for number in range(5):
+        await rig.send(edited(number))
+    assert await rig.compactions("failed") == await rig.compactions(strategy="summary") == 2
+
+
 async def test_a_history_that_begins_to_change_after_a_checkpoint_stops_buying_them_too(provider, start):
     rig = await start(redos_per_hour=2)
     await rig.send(stable := worked_history(15))

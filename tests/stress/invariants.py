@@ -51,7 +51,7 @@ class Judge:
         """Returns the branch's new trail."""
         self._ended_well(attempt)
         is_hidden = TOOL.encode() not in b"".join(attempt.received)
-        self.require(is_hidden, TRANSPARENT, "the client saw the recall tool", attempt)
+        self._require_unless_blind(is_hidden, TRANSPARENT, "the client saw the recall tool", attempt)
         hops = attempt.hops
         self._reply_is_joined(attempt, hops) if hops else self._reply_is_the_providers(attempt)
         for call in attempt.calls:
@@ -136,6 +136,13 @@ class Judge:
         else:
             self._doubts.append((since, invariant, what, attempt))
 
+    def _require_unless_blind(self, holds, invariant, what, attempt):
+        """With a chain's record lost, the release cannot know that the provider's copy has our tool."""
+        if attempt.replica.is_release and "previous_response_id" in attempt.body:
+            self._require_if_remembered(holds, invariant, what, attempt, _began(attempt))
+        else:
+            self.require(holds, invariant, what, attempt)
+
     def _ended_well(self, attempt):
         if attempt.is_spoiled or attempt.has_hung_up or attempt.replica.outages.since(attempt.began):
             return
@@ -144,7 +151,7 @@ class Judge:
             attempt.must_resend = True
             return
         what = f"the turn ended: {attempt.status} {b''.join(attempt.received)[-300:]}"
-        self.require(attempt.succeeded, FAIL_OPEN, what, attempt)
+        self._require_unless_blind(attempt.succeeded, FAIL_OPEN, what, attempt)
 
     def _has_outgrown_a_lost_chain(self, attempt):
         """Nobody has its history but the provider, so it ends as it would with no proxy."""

@@ -120,7 +120,7 @@ class Witness(Provider):
                 call.compaction = known.setdefault(about["id"], compaction)
             else:
                 attempt.calls.append(call)
-        if attempt and call.side and (call.is_spoiled or call.overflow):
+        if attempt and call.side and (call.is_spoiled or call.overflow or call.unsupported):
             call.compaction.is_spoiled = True
         return attempt
 

@@ -159,6 +159,8 @@ class Compactor:
             compaction.report.error = faults.describe(error)
             faults.survived("planning", error)
         self.installer.end(compaction, "failed")
+        if compaction.give_back_redo and not compaction.report.usage.input:  # It cost nothing.
+            compaction.give_back_redo()
         if not compaction.was_denied:  # Or a forged token could pause the tenant that it names.
             self._rations.breaker.failed(compaction.turn)
         compaction.report = first_report(compaction.turn, compaction.cause, compaction.scene)

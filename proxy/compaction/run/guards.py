@@ -62,6 +62,9 @@ class Draws:
         self.times += (now,)
         return True
 
+    def give_back(self) -> None:
+        self.times = self.times[:-1]
+
 
 class RedoBudget:
     """Rations compactions that make no progress on an earlier one.

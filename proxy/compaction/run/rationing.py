@@ -51,4 +51,8 @@ class Rations:
             has_predecessor = bool(scene.inherited) and not self._redos.knows(since)
         draws = self._redos.follow(anchors)
         is_progress = compaction.cause.reason == ECONOMY or scene.progress >= compaction.budgets.room // 10
-        return not (has_predecessor and is_progress) and not draws.take(turn.policy.redos_per_hour)
+        if has_predecessor and is_progress:
+            return False
+        if has_drawn := draws.take(turn.policy.redos_per_hour):
+            compaction.give_back_redo = draws.give_back
+        return not has_drawn

@@ -71,6 +71,7 @@ class Compaction:
     model: str = ""  # the one that is asked
     capacity: int = 0  # its window, in our tokens
     was_denied: bool = False  # the provider refused the credential
+    give_back_redo: Callable[[], None] | None = None  # if it drew on the allowance for those
     was_given_more_room: bool = False
     is_strict: bool = False  # about the order of turns
     was_refused_for_turns: bool = False
