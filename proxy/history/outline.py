@@ -20,7 +20,8 @@ _START = bytes(SIZE)
 _RECALL_TOOL = RECALL_TOOL.encode()
 _CONTEXT_FIELDS = ("instructions", "tools", "text")
 _SAMPLED_FROM_BYTES = 2 << 20
-_NEWEST_BYTES = 256 << 10  # These are likely to stay in view, so they are counted exactly.
+# The newest items, up to either of these, are likely to stay in view and so are counted exactly.
+_NEWEST_BYTES, _NEWEST_ITEMS = 256 << 10, 100
 
 
 class Outline(Struct, frozen=True):
@@ -135,7 +136,9 @@ class History:
         if len(self.body.run(start)) < _SAMPLED_FROM_BYTES:
             return
         ends, kinds, sizes = self.body.ends, self.outline.kinds, self._sizes
-        old = range(max(1, start), bisect_left(ends, ends[-1] - _NEWEST_BYTES))
+        old = range(
+            max(1, start), max(bisect_left(ends, ends[-1] - _NEWEST_BYTES), len(ends) - _NEWEST_ITEMS)
+        )
         for kind in (Kind.CALL, Kind.RESULT):
             lengths = {i: ends[i] - ends[i - 1] for i in old if kinds[i] == kind and i not in sizes}
             sizes.update(sampled_sizes(lengths, self.value, self.outline.last_opaque))

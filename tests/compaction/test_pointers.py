@@ -1,9 +1,9 @@
 """What a trim sets aside, what it leaves, and what stands in its place."""
 
 import json
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from proxy.compaction.keep import breakpoints, pointers
 from proxy.compaction.keep.trimming import draft

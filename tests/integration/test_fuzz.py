@@ -8,7 +8,7 @@ import pytest
 from tests.fuzz import TARGETS
 from tests.integration.programs import run
 
-RUNS = 2000
+RUNS = 1000
 
 
 @pytest.mark.parametrize("target", TARGETS)

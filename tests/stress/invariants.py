@@ -69,7 +69,9 @@ class Judge:
             self.require(not borrowed, NO_AUTHORITY, f"another's text stands in {borrowed[-300:]!r}", attempt)
         if hops and hops[0].digests != hops[-1].digests[: len(hops[0].digests)]:
             is_due = any(call.overflow for call in attempt.calls)
-            what = "a recall's hop did not extend the one before"
+            pairs = zip(hops[0].input, hops[-1].input, strict=False)
+            changed = next((pair for pair in pairs if measure_item(pair[0]) != measure_item(pair[1])), "")
+            what = f"a recall's hop did not extend the one before: {changed}"
             self._require_if_remembered(is_due, STABLE, what, attempt, trail.began if trail else 0)
             return None
         return self._extends(attempt, hops[0] if hops else calls[-1], frozenset(handoffs), trail)

@@ -131,7 +131,7 @@ class Sentinels:
     disasters = ("failover",)
 
     def __init__(self, folder):
-        self._servers = under_sentinels(folder)
+        self._servers, self._failing_over = under_sentinels(folder), asyncio.Lock()
 
     async def __aenter__(self):
         self.url, self._primary, self._spare, _ = await self._servers.__aenter__()
@@ -144,19 +144,20 @@ class Sentinels:
         return b"".join(path.read_bytes() for path in self._primary.folder.glob("appendonlydir/*.aof"))
 
     async def size(self):
-        running = self._primary if self._primary.process.returncode is None else self._spare
-        return (await running.command("INFO"))["used_memory"]
+        async with self._failing_over:
+            return (await self._primary.command("INFO"))["used_memory"]
 
     @contextlib.asynccontextmanager
     async def suffering(self, disaster, replicas):
-        old, new = self._primary, self._spare
-        await old.stop(kill=True)
-        yield
-        await is_primary(new)
-        self._primary, self._spare = new, old
-        old.options += ["--replicaof", "127.0.0.1", new.port]
-        await old.start()
-        await is_in_step(old)
+        async with self._failing_over:
+            old, new = self._primary, self._spare
+            await old.stop(kill=True)
+            yield
+            await is_primary(new)
+            self._primary, self._spare = new, old
+            old.options += ["--replicaof", "127.0.0.1", new.port]
+            await old.start()
+            await is_in_step(old)
 
 
 STORES = {"sqlite": Sqlite, "valkey": Valkey, "sentinels": Sentinels}

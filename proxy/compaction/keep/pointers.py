@@ -1,6 +1,5 @@
 """One item, with a pointer in place of its bulk. It stays a valid item of its type."""
 
-import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -43,7 +42,7 @@ def set_aside(item: Item) -> Item:
         return _if_smaller(item, _with_short_arguments(item.value(), item.handle))
     if item.kind is Kind.RESULT or item.type in HOSTED_TYPES:
         value = item.value()
-        text = "\n".join(filter(None, _texts(value)))
+        text = "\n".join(_texts(value))
         return _if_smaller(item, _holding(value, _pointer(item.handle, item.tokens, text, item.images)))
     return item
 
@@ -67,7 +66,7 @@ def _if_smaller(item: Item, value: Json) -> Item:
 def _pointer(handle: int, tokens: int, text: str, images: int = 0) -> str:
     lines = text.count("\n") + (not text.endswith("\n")) if text else 0
     counts = ((tokens, "token"), (lines, "line"), (images, "image"))
-    size = ", ".join(f"{count:,} {unit}{'s' * (count != 1)}" for count, unit in counts if count)
+    size = ", ".join([f"{count:,} {unit}{'s' * (count != 1)}" for count, unit in counts if count])
     return f"[#{handle} set aside: {size}.{_preview(text)}]"
 
 
@@ -81,19 +80,22 @@ def _preview(text: str) -> str:
             if len(line) > _PREVIEW_CHARACTERS:
                 # The end of a line is often the name of a file.
                 line = f"{line[: _PREVIEW_CHARACTERS // 2]}…{line[-_PREVIEW_CHARACTERS // 2 :]}"
-            quoted = json.dumps("".join(filter(str.isprintable, line)), ensure_ascii=False)
+            line = line if line.isprintable() else "".join(filter(str.isprintable, line))
+            quoted = wire.dumps(line).decode()
             return " " + quoted.replace("<", "\\u003c").replace(">", "\\u003e")
     return ""
 
 
-def _texts(value: Any, depth: int = 0) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list) and depth < _MAX_DEPTH:
-        for inner in value:
+def _texts(value: Json | list[Any], depth: int = 0) -> Iterator[str]:
+    """Those that are not empty."""
+    if isinstance(value, dict):
+        value = [] if is_media(value) else [inner for name, inner in value.items() if name in _TEXT_FIELDS]
+        depth += 1
+    for inner in value if depth < _MAX_DEPTH else ():
+        if isinstance(inner, list | dict):
             yield from _texts(inner, depth + 1)
-    elif isinstance(value, dict) and depth < _MAX_DEPTH and not is_media(value):
-        yield from _texts([inner for name, inner in value.items() if name in _TEXT_FIELDS], depth + 1)
+        elif isinstance(inner, str) and inner:
+            yield inner
 
 
 def _holding(value: Json, pointer: str) -> Json:

@@ -83,8 +83,10 @@ def _recent(items: list[Item], ages: list[int], calls: int, budget: int) -> set[
 
 def _read_again(items: list[Item], calls: dict[int, int], found: dict[int, Item]) -> set[int]:
     """The same call again, with a result that looks like one that had been set aside."""
-    gone, again = set(), set()
+    gone, again = set[tuple[str, bytes]](), set()
     for index, first in calls.items():
+        if index in found and not gone:
+            continue
         pointer = found.get(index, items[index])
         if not pointer.is_whole and (looks := _SIZE_AND_PREVIEW.search(pointer.raw)):
             call = items[first].value()

@@ -115,4 +115,4 @@ def _set_lineage(compaction: Compaction, base: Checkpoint | None) -> None:
 
 
 def _census(items: list[Item]) -> Counter[str]:
-    return Counter(item.kind.name.lower() for item in items)
+    return Counter({kind.name.lower(): n for kind, n in Counter([item.kind for item in items]).items()})
