@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import ctypes
 import errno
 import gc
+import itertools
 import logging
 import resource
 import sys
@@ -29,6 +31,7 @@ log = logging.getLogger("proxy")
 _MAX_HEADER_BYTES = 65_536
 _IDLE_SECONDS = 650  # longer than load balancers keep a connection, so that it is they who close it
 _UPKEEP_SECONDS = 1
+_UPKEEPS_PER_TRIM = 30
 _CLOSING_SECONDS = 0.5
 
 
@@ -132,12 +135,21 @@ def _warm_up() -> None:
     catalog.load()
     count_text("ready")
     gc.freeze()  # What is loaded by now stays, and need not be traversed again and again.
+    _return_free_memory()
 
 
 async def _keep_up(app: App) -> None:
-    while True:
+    for turn in itertools.count(1):
         await asyncio.sleep(_UPKEEP_SECONDS)
         await app.path.jobs.count_unused()
+        if turn % _UPKEEPS_PER_TRIM == 0:
+            await asyncio.to_thread(_return_free_memory)
+
+
+def _return_free_memory() -> None:
+    """glibc keeps what each thread's heap has freed, so the process would only ever grow."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 async def _drain(app: App, runner: web.BaseRunner) -> None:
