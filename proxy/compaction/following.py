@@ -69,9 +69,11 @@ class Follower:
 
     async def _move(self, turn: Turn, trail: Trail, change: Comparison, found: Found) -> bool:
         store, scope, history = self._store, turn.scope, turn.history
+        floor = history.count_at(found.active[0].fingerprint) if found.active else 0
+        if change.indexes[min(change.lost) - 1] < floor:
+            return False  # It has been compacted as it stands, so it is another branch and no pruned copy.
         old = await store.find(scope, trail.prints[: change.same * SIZE])
         known = {(c.id, c.fingerprint) for c in (*found.active, *found.prepared, *found.hidden)}
-        floor = history.count_at(found.active[0].fingerprint) if found.active else 0
 
         async def news(checkpoints: list[Checkpoint], least: int) -> list[Checkpoint]:
             each = [await asyncio.to_thread(moved, c, trail, change, history) for c in checkpoints]

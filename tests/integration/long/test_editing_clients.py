@@ -260,3 +260,18 @@ async def test_a_branch_keeps_its_own_checkpoint_when_its_fork_has_one_that_cove
     later = [item for number in range(18) for item in tool_pair(number)]
     assert (await rig.send(agent.history + agent.new + later, **agent.fields)).action == "compacted"
     assert text_of(ours[0]) in map(text_of, handoffs(provider.side_calls[before].body["input"]))
+
+
+async def test_undoing_an_edit_does_not_bring_in_the_summary_that_was_made_of_it(provider, start):
+    rig = await start()
+    agent, edited = Editor(rig.url, plain), Editor(rig.url, plain)
+    while not await rig.compactions():
+        await agent.step()
+    await agent.run(3)
+    ours = handoffs(rig.sent)
+    edited.history = with_outputs(agent.history, places(agent.history)[:1], lambda item: words(900, "edit"))
+    edited.new = agent.new
+    assert (await edited.step()).action == "compacted" and handoffs(rig.sent) != ours
+    await rig.restart()
+    await rig.send(agent.history + agent.new, **agent.fields)
+    assert handoffs(rig.sent) == ours
