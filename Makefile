@@ -15,7 +15,8 @@ test: $(READY)
 
 integration: $(READY)
 	bash .ci/install-programs
-	$(BIN)/pytest -q tests/integration $(ARGS)
+	$(BIN)/pytest -q -n auto tests/integration/long $(ARGS)
+	$(BIN)/pytest -q tests/integration --ignore=tests/integration/long $(ARGS)
 
 check: $(READY)
 	$(BIN)/ruff check .
