@@ -6,6 +6,7 @@ import pkgutil
 
 import pytest
 
+from tests.recall.model import Model, recall
 from tests.standin import Fault, Provider
 from tests.stress import invariants
 from tests.stress.breaks import BREAKS
@@ -26,7 +27,7 @@ def test_a_break_replaces_its_target(name):
 
 
 async def test_every_target_is_called_with_arguments_that_its_break_takes():
-    reached = set()
+    reached, model = set(), Model()
 
     def watching(name):
         def wrapper(real, *args, **options):
@@ -40,10 +41,13 @@ async def test_every_target_is_called_with_arguments_that_its_break_takes():
         for name in BREAKS:
             stack.enter_context(watching(name).applied())
         async with (
-            Provider(faults=[Fault("status", on="side", times=100)]) as provider,
+            Provider(faults=[Fault("status", on="side", times=100)], reply=model) as provider,
             local_proxy(provider.url, context_window=8000, strategy="summary") as proxy,
         ):
             assert (await post(proxy.url, input=worked_history(20))).action == "compacted"
+            provider.faults.clear()
+            model.then([recall(items=["#1"])])
+            assert (await post(proxy.url, input=worked_history(20, task="Another."))).action == "compacted"
     assert reached == set(BREAKS)
 
 
