@@ -66,12 +66,13 @@ def without_trace(items: list[Json], offer: str, *, is_input: bool) -> list[Json
     `is_input`: it is to be sent upstream.
     """
     kept: list[Json] = []
+    recalls = {pair_key(item) for item in items if is_recall(item)} - {""}  # A client may have answered one.
     is_bare = False  # its response has lost its reasoning, which an id would still ask for
     for item in items:
         is_bare = is_bare and item.get("type") != "reasoning"
         while is_recall(item) and kept and kept[-1].get("type") == "reasoning":
             is_bare = bool(kept.pop())
-        if not (is_recall(item) or _is_result(item) or _is_declaration(item)):
+        if not (is_recall(item) or pair_key(item) in recalls or _is_result(item) or _is_declaration(item)):
             kept.append(without_id(item) if is_bare and is_input else item)
     return as_list(wire.loads(wire.dumps(kept).replace(offer.encode(), b"")))
 

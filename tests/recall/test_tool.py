@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from proxy.history.tokens import count_field, measure_item
 from proxy.recall.answer import answer
+from proxy.recall.hidden import without_trace
 from proxy.recall.tool import DECLARATION
 from proxy.responses import wire
 from proxy.responses.items import message
@@ -208,3 +209,9 @@ def test_any_arguments_get_a_result_that_fits_and_can_be_sent(arguments, budget)
     recalled = answer(json.dumps(arguments), originals, budget)
     assert text_in(recalled).startswith("[recall] ") and wire.dumps(recalled.output)
     assert recalled.tokens <= budget or (recalled.outcome == "no_room" and recalled.tokens < 60)
+
+
+def test_a_fetched_chain_loses_a_recall_with_its_result_even_if_the_client_wrote_that():
+    call = {"type": "function_call", "name": DECLARATION["name"], "call_id": "c", "arguments": "{}"}
+    task = message("user", "Go.")
+    assert without_trace([task, call, result("No such tool.")], "offer", is_input=True) == [task]
