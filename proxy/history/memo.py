@@ -3,11 +3,11 @@
 The memo is a bounded cache that holds no content. Losing it costs time and changes no result.
 """
 
-import asyncio
 from collections import OrderedDict
 from dataclasses import dataclass
 from operator import attrgetter
 
+from proxy.background import offload
 from proxy.history import fingerprint
 from proxy.history.digests import Digester
 from proxy.history.outline import History, Outline
@@ -44,14 +44,9 @@ class Memo:
     async def read(self, data: bytes, tenant_key: bytes, hint: str = "") -> History:
         """`hint` only keeps look-alike conversations apart. Raises Unreadable."""
         candidates = self._candidates(data, tenant_key, hint)
-        if len(data) > _INLINE_HASH_BYTES:
-            known = await asyncio.to_thread(self._verified, data, candidates)
-        else:
-            known = self._verified(data, candidates)
-        if len(data) - (known.length if known else 0) > _INLINE_PARSE_BYTES:
-            history, branch = await asyncio.to_thread(self._parse, data, tenant_key, hint, known)
-        else:
-            history, branch = self._parse(data, tenant_key, hint, known)
+        known = await offload(len(data) > _INLINE_HASH_BYTES, self._verified, data, candidates)
+        is_heavy = len(data) - (known.length if known else 0) > _INLINE_PARSE_BYTES
+        history, branch = await offload(is_heavy, self._parse, data, tenant_key, hint, known)
         if branch:
             if known:
                 self._forget(known)
