@@ -8,11 +8,11 @@ import pytest
 from tests.fuzz import TARGETS
 from tests.integration.programs import run
 
-RUNS = 1000
+RUNS = dict.fromkeys(TARGETS, 1000) | dict.fromkeys(("body", "events", "sealed"), 4000)
 
 
 @pytest.mark.parametrize("target", TARGETS)
 async def test_a_parser_agrees_with_its_reference(target, tmp_path):
-    options = [f"-runs={RUNS}", "-seed=1", f"-artifact_prefix={tmp_path}/"]
+    options = [f"-runs={RUNS[target]}", "-seed=1", f"-artifact_prefix={tmp_path}/"]
     result = await run(sys.executable, "-m", "tests.fuzz", target, *options, cwd=Path(__file__).parents[2])
-    assert f"Done {RUNS} runs" in result.stderr
+    assert f"Done {RUNS[target]} runs" in result.stderr
