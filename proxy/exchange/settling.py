@@ -77,6 +77,8 @@ class Settler:
 
         # A response that recalls may end under another id, or not at all.
         is_recorded = Recorder.of(self.chains, request).may_store_content and not has_recalled
+        # A chain's record may have been fetched, and so be spelt in the provider's way and not the client's.
+        is_recorded = is_recorded and not resolved.previous_id
         usage = await self.learner.accepted(
             turn,
             plan,

@@ -99,6 +99,22 @@ async def test_a_chain_from_before_the_proxy_is_fetched_at_the_limit(provider, p
     assert [account["requests"] for account in await conversations(proxy)] == [24]
 
 
+async def test_a_resent_history_is_recorded_as_the_client_spells_it_and_not_as_it_was_fetched(
+    provider, proxy
+):
+    agent = Agent(provider.url, chained=True)
+    agent.new.insert(0, rules := {"role": "developer", "content": "House rules."})
+    await agent.run(6)
+    agent.url = proxy.url
+    await agent.run(12)
+    assert provider.client_calls[-1].input[0] != rules
+    for number in range(16):
+        agent.chained = number > 0
+        await agent.step()
+        assert provider.client_calls[-1].input[0] == rules
+    await assert_clean(provider, proxy, compactions=2)
+
+
 async def test_a_chain_from_before_the_proxy_that_is_already_full(provider, proxy):
     agent = Agent(provider.url, chained=True)
     await agent.run(15)
