@@ -1,8 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
-# These depend on no timing, so they can share the machine.
-PARALLEL := $(addprefix tests/integration/,long test_replay.py test_transcripts.py test_fuzz.py test_doctor.py)
 
 .PHONY: run demo test integration check bench
 
@@ -17,8 +15,7 @@ test: $(READY)
 
 integration: $(READY)
 	bash .ci/install-programs
-	$(BIN)/pytest -q -n auto --dist loadfile $(PARALLEL) $(ARGS)
-	$(BIN)/pytest -q tests/integration $(addprefix --ignore=,$(PARALLEL)) $(ARGS)
+	$(BIN)/pytest -q -n auto --dist loadfile --no-loadscope-reorder tests/integration $(ARGS)
 
 check: $(READY)
 	$(BIN)/ruff check .

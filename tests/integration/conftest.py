@@ -16,3 +16,8 @@ def installed_programs_on_path():
         folders = [TOOLS / "conda/bin", TOOLS / "node/node_modules/.bin", os.environ["PATH"], "/usr/sbin"]
         patch.setenv("PATH", os.pathsep.join(map(str, folders)))
         yield
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest file begins first, so that the other workers do not end up waiting for it."""
+    items.sort(key=lambda item: item.path.name != "test_llama_server.py")

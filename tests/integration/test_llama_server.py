@@ -31,6 +31,7 @@ async def llama_url(tmp_path, request):
     command += ["--host", "127.0.0.1", "--port", port, "--ctx-size", WINDOW, "--parallel", 1, "--no-webui"]
     # The model is too small to know when to stop, and a fixed seed makes its runs repeatable.
     command += ["--predict", 120, "--seed", 1, *getattr(request, "param", ())]
+    command += ["--threads", 1]  # Its threads spin while they wait for one that has no core.
     with log_path.open("wb") as log:
         async with running(*command, stdout=log, stderr=log) as server:
             await wait_until_ready(f"http://127.0.0.1:{port}/health", server, log_path.read_text)
@@ -107,14 +108,16 @@ async def test_it_takes_the_declaration_and_the_hidden_steps(llama_url, tmp_path
     assert accepted[-1]["input"][: len(accepted[-2]["input"])] == accepted[-2]["input"]
 
 
+# The doctor's own cap on output overrides --predict, and reaching it would outlast the doctor's patience.
 @pytest.mark.timeout(900)
+@pytest.mark.parametrize("llama_url", [("--grammar", "root ::= .{1,100}")], indirect=True, ids=["brief"])
 async def test_the_doctor_is_right_about_it(llama_url):
     code, report = await doctor(llama_url, "--json", model="smol")
-    assert (code, report["context_window"]) == (0, {"tokens": WINDOW, "source": "listed"})
+    assert (code, report["context_window"]) == (0, {"tokens": WINDOW, "source": "listed"}), report
     found = statuses(report)
     assert {found[name] for name in ("connection", "streaming", "usage", "replacement")} == {"passed"}
     assert {found[name] for name in ("chains", "websocket", "trigger", "compact")} == {"failed"}
-    assert found["summary"] != "unknown"  # The rehearsal's codes are random, and so is a model this small.
+    assert found["summary"] != "unknown"  # The rehearsal's codes are random, and so is such a model.
     assert found["recall"] != "passed" and "additional_tools = false" in report["toml"]
 
 
