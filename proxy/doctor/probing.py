@@ -51,11 +51,11 @@ class Prober:
                 asyncio.timeout(SECONDS),
                 await self.outbound.send("POST", url, headers, wire.dumps(request)) as up,
             ):
-                reader = ReplyReader(up.status, _MAX_REPLY_BYTES)
-                async for chunk in up.content.iter_any():
+                reader = ReplyReader(up.head.status, _MAX_REPLY_BYTES)
+                while chunk := await up.read():
                     reader.feed(chunk)
                 reader.finish()
-        except (Refusal, TimeoutError, aiohttp.ClientError, EventTooLarge) as error:
+        except (Refusal, TimeoutError, EventTooLarge) as error:
             return unanswered(error)
         self.was_streamed = reader.is_stream
         return self._counted(request, reader.reply)

@@ -143,11 +143,9 @@ class _Drive:
                     await self._write(attempt, tap, due, is_last=incoming.has_ended)
                 if incoming.has_ended:
                     return None
-                piece = await self.silence.read(incoming)
-                if tap.is_idle():
-                    while tap.is_deltas(piece) and not incoming.has_ended:
-                        await self.transport.write([piece, *incoming.waiting_deltas()], is_last=False)
-                        piece = await self.silence.read(incoming)
+                piece = await (
+                    self._past_deltas(incoming, tap) if tap.is_idle() else self.silence.read(incoming)
+                )
                 tap.feed(piece, incoming.has_ended)
         except Refusal:
             if is_settled or not (reply.is_final and incoming.head.framing == "frames"):
@@ -157,6 +155,18 @@ class _Drive:
         finally:
             if not is_settled:  # A response that was cut off is billed too, and a background one runs on.
                 self.driver.tasks.start(self.handling.settle(attempt, reply, is_examined=is_examined))
+
+    async def _past_deltas(self, incoming: Incoming, tap: Tap) -> bytes:
+        """Relay deltas unread. Returns the first piece that is anything else, or the last."""
+        silence, transport, is_deltas = self.silence, self.transport, tap.is_deltas
+
+        def pass_on(piece: bytes) -> bool:
+            silence.heard()
+            return is_deltas(piece) and transport.write_at_once(piece)
+
+        while is_deltas(piece := await silence.read(incoming, pass_on)) and not incoming.has_ended:
+            await transport.write([piece, *incoming.waiting_deltas()], is_last=False)
+        return piece
 
     async def _settled(self, attempt: Attempt, tap: Tap, is_examined: bool) -> Attempt | None:
         """In a task of its own, which a client that hangs up does not take with it."""

@@ -1,6 +1,6 @@
 """What the request path needs from whatever carries a request: bytes in, and bytes out."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Literal, Protocol, TypeVar
 
 from msgspec import Struct
@@ -11,6 +11,7 @@ from proxy.responses.reply import Reply
 from proxy.responses.wire import Json
 
 T = TypeVar("T")
+PassOn = Callable[[bytes], bool]  # Gives a piece to the client if it can, and says whether it did.
 
 
 class Upstream(Provider, Protocol):
@@ -45,8 +46,11 @@ class Incoming(Protocol):
     def ready(self) -> bytes:
         """What has already arrived. Raises Refusal."""
 
-    async def read(self) -> bytes:
-        """The next piece, which may be empty. Raises Refusal."""
+    async def read(self, pass_on: PassOn | None = None) -> bytes:
+        """The next piece, which may be empty. Raises Refusal.
+
+        Pieces may be offered to `pass_on` as they arrive, which spares waking the reader for each.
+        """
 
     def waiting_deltas(self) -> list[bytes]:
         """The next pieces, if they have arrived and are known to be deltas."""
@@ -67,6 +71,10 @@ class Transport(Protocol):
         """Begin the client's reply as the provider's newest one began."""
 
     async def write(self, pieces: list[bytes], *, is_last: bool) -> None: ...
+
+    def write_at_once(self, piece: bytes) -> bool:
+        """False, with nothing written, if that takes a wait."""
+        return False
 
     async def break_off(self, refusal: Refusal) -> None:
         """End a reply that has begun, so that the client can tell that it is not whole."""

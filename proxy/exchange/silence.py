@@ -3,7 +3,7 @@
 import asyncio
 import math
 
-from proxy.exchange.ports import Incoming
+from proxy.exchange.ports import Incoming, PassOn
 from proxy.responses.errors import Refusal
 
 
@@ -22,12 +22,12 @@ class Silence:
         self._timer: asyncio.TimerHandle | None = None
         self._has_expired = False
 
-    async def read(self, incoming: Incoming) -> bytes:
+    async def read(self, incoming: Incoming, pass_on: PassOn | None = None) -> bytes:
         """Raises Refusal."""
         self._since = self._loop.time()
         self._timer = self._timer or self._loop.call_later(self._seconds, self._look)
         try:
-            return await incoming.read()
+            return await incoming.read(pass_on)
         except asyncio.CancelledError:
             has_expired, self._has_expired = self._has_expired, False
             if has_expired and self._task and not self._task.uncancel():
@@ -35,6 +35,10 @@ class Silence:
             raise
         finally:
             self._since = math.inf
+
+    def heard(self) -> None:
+        """A piece has come and gone while `read` waits."""
+        self._since = self._loop.time()
 
     def close(self) -> None:
         if self._timer:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from proxy.exchange.ports import Head
+from proxy.exchange.ports import Head, PassOn, Transport
 from proxy.history.handles import handles_of
 from proxy.history.outline import History
 from proxy.replay.edits import ASKING_TOKENS, Edits, edits_in
@@ -30,7 +30,7 @@ class _Document:
     def ready(self) -> bytes:
         return self.data
 
-    async def read(self) -> bytes:
+    async def read(self, pass_on: PassOn | None = None) -> bytes:
         return b""
 
     def waiting_deltas(self) -> list[bytes]:
@@ -43,7 +43,7 @@ class _Document:
         pass
 
 
-class ReplayTransport:
+class ReplayTransport(Transport):
     """Before an edit that quotes lines which are out of view, the model recalls them if it can."""
 
     usage: Usage  # of the first hop

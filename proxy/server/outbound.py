@@ -1,62 +1,106 @@
-"""The HTTP client. aiohttp's defaults suit a program's own calls, so each is replaced here."""
+"""The HTTP client: aiohttp's connections, without the defaults that suit only a program's own calls."""
 
 import asyncio
+import contextlib
 import os
 import socket
 import ssl
 from collections.abc import AsyncIterable, Sequence
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Literal
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
+from aiohttp.connector import Connection
+from aiohttp.http import StreamWriter
 from yarl import URL
 
 from proxy.compaction.run.hooks import BrokenHook, read_answer
 from proxy.config import ConfigError, Settings
 from proxy.exchange.silence import timed_out
 from proxy.responses.errors import Refusal
+from proxy.server.download import Download, Unanswered
 from proxy.server.headers import Headers
 
 UpstreamSocket = aiohttp.ClientWebSocketResponse[Literal[False]]
+Upload = bytes | AsyncIterable[bytes] | None
 
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 _MAX_HEADER_BYTES = 65_536
+_MADE_UP_HEADERS = ("User-Agent", "Accept", "Accept-Encoding", "Content-Type")
+_MOST_SPOILED_CONNECTIONS = 10
+_REPEATABLE = ("GET", "HEAD", "OPTIONS", "PUT", "DELETE")
 
 
 class Outbound:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        connector = aiohttp.TCPConnector(limit=0, ssl=_tls_context(), socket_factory=_kept_alive_socket)
-        options: dict[str, Any] = {
-            "connector": connector,
-            "cookie_jar": aiohttp.DummyCookieJar(),
-            "timeout": aiohttp.ClientTimeout(total=None, connect=settings.connect_seconds),
-            "auto_decompress": False,
-            "skip_auto_headers": ("User-Agent", "Accept", "Accept-Encoding", "Content-Type"),
-            "max_line_size": _MAX_HEADER_BYTES,
-            "max_field_size": _MAX_HEADER_BYTES,
-        }
-        self._session = aiohttp.ClientSession(**options)
-        # `ws_connect` has no way to refuse redirects but this.
-        self._sockets = aiohttp.ClientSession(**options, connector_owner=False, middlewares=[_only_upgrades])
+        self._settings, self._loop = settings, asyncio.get_running_loop()
+        self._connector = aiohttp.TCPConnector(limit=0, ssl=_tls_context(), socket_factory=_kept_alive_socket)
+        self._timeout = aiohttp.ClientTimeout(connect=min(settings.connect_seconds, settings.silence_seconds))
+        self._route_to = lru_cache(maxsize=256)(_route_to)
+        self._sockets = aiohttp.ClientSession(
+            connector=self._connector,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=self._timeout,
+            auto_decompress=False,
+            skip_auto_headers=_MADE_UP_HEADERS,
+            max_line_size=_MAX_HEADER_BYTES,
+            max_field_size=_MAX_HEADER_BYTES,
+            middlewares=[_only_upgrades],  # `ws_connect` has no other way to refuse redirects.
+        )
 
     async def close(self) -> None:
         await self._sockets.close()
-        await self._session.close()
 
     async def send(
-        self, method: str, url: URL, headers: Headers, body: bytes | AsyncIterable[bytes] | None = None
-    ) -> aiohttp.ClientResponse:
+        self, method: str, url: URL, headers: Headers, body: Upload = None, *, is_read: bool = True
+    ) -> Download:
         """Returns once the reply's headers are in. Raises Refusal."""
-        proxy = _proxy_for(url.scheme, url.raw_authority)
         try:
-            async with asyncio.timeout(self._settings.silence_seconds):
-                return await self._session.request(
-                    method, url, headers=headers, data=body, allow_redirects=False, proxy=proxy
-                )
+            if method in _REPEATABLE and not isinstance(body, AsyncIterable):
+                with contextlib.suppress(Unanswered):  # The upstream may have just closed an idle connection.
+                    return await self._send(method, url, headers, body, is_read)
+            return await self._send(method, url, headers, body, is_read)
         except (aiohttp.ClientError, OSError) as error:
             raise _as_refusal(error) from None
+
+    async def _send(self, method: str, url: URL, headers: Headers, body: Upload, is_read: bool) -> Download:
+        connection = await self._connect(route := self._route_to(url))
+        assert connection.protocol is not None
+        writer = StreamWriter(connection.protocol, self._loop)
+        download = Download(connection, has_body=method != "HEAD", is_read=is_read)
+        timer = self._loop.call_later(self._settings.silence_seconds, download.fail, TimeoutError())
+        try:
+            sent = route.headers.copy()
+            sent.update(headers)
+            if isinstance(body, bytes) or (body is None and method not in route.GET_METHODS):
+                sent["Content-Length"] = str(len(body or b""))
+            elif body and "Content-Length" not in sent:
+                sent["Transfer-Encoding"], writer.chunked = "chunked", True
+            target = url.with_user(None) if route.proxy and not route.is_ssl() else url.raw_path_qs
+            await writer.write_headers(f"{method} {target} HTTP/1.1", sent)
+            if body is None or isinstance(body, bytes):
+                await writer.write(body or b"", drain=False)
+            else:
+                download.upload = asyncio.create_task(_upload(body, writer, download))
+            await download.begun()
+        except BaseException:
+            download.close()
+            raise
+        finally:
+            timer.cancel()
+        return download
+
+    async def _connect(self, route: aiohttp.ClientRequest) -> Connection:
+        for _ in range(_MOST_SPOILED_CONNECTIONS):
+            connection = await self._connector.connect(route, [], self._timeout)
+            # Bytes that came while it was idle would be taken for the next caller's reply.
+            if connection.protocol is not None and not (
+                connection.protocol.should_close or connection.closed
+            ):
+                return connection
+            connection.close()
+        raise Unanswered
 
     async def open_socket(self, url: URL, headers: Headers, protocols: Sequence[str]) -> UpstreamSocket:
         """Raises Refusal."""
@@ -77,9 +121,26 @@ class Outbound:
         async with await self.send(
             "POST", URL(url), Headers({"Content-Type": "application/json"}), event
         ) as reply:
-            if reply.status >= 300:
-                raise BrokenHook(f"it answered with status {reply.status}")
-            return await read_answer(reply.content.read)
+            if reply.head.status >= 300:
+                raise BrokenHook(f"it answered with status {reply.head.status}")
+            return await read_answer(lambda most: reply.read())
+
+
+def _route_to(url: URL) -> aiohttp.ClientRequest:
+    """It is never sent. It tells the connector where to go, and holds the headers that follow from that."""
+    proxy = _proxy_for(url.scheme, url.raw_authority)
+    return aiohttp.ClientRequest(
+        "GET", url, skip_auto_headers=_MADE_UP_HEADERS, proxy=URL(proxy) if proxy else None
+    )
+
+
+async def _upload(body: AsyncIterable[bytes], writer: StreamWriter, download: Download) -> None:
+    try:
+        async for chunk in body:
+            await writer.write(chunk)
+        await writer.write_eof()
+    except (Refusal, OSError) as error:
+        download.fail(error)
 
 
 async def _only_upgrades(
@@ -102,8 +163,6 @@ def _as_refusal(error: Exception) -> Refusal:
         return timed_out()
     if isinstance(error, aiohttp.WSServerHandshakeError):
         return _no_upgrade(error.status)
-    if isinstance(error.__cause__, Refusal):  # from the client's body, as it was being sent on
-        return error.__cause__
     # The type alone: the message may quote a URL with a key in it.
     return Refusal(
         502, "upstream_unreachable", f"The upstream could not be reached ({type(error).__name__})."

@@ -3,13 +3,10 @@
 import asyncio
 import contextlib
 
-import aiohttp
-
 from proxy import tracing
 from proxy.bounded import Bounded
 from proxy.compaction.ports import Feature
 from proxy.exchange.caller import Caller
-from proxy.exchange.ports import Head
 from proxy.exchange.spans import describe_call
 from proxy.exchange.tap import BodyTap
 from proxy.responses import wire
@@ -17,7 +14,7 @@ from proxy.responses.errors import ProviderError, Refusal
 from proxy.responses.items import message
 from proxy.responses.reply import Reply
 from proxy.responses.wire import Json, as_count, as_list, as_object, as_text
-from proxy.server.headers import LITE, encoding_of, for_side_call, retry_after, to_upstream
+from proxy.server.headers import LITE, for_side_call, to_upstream
 from proxy.server.outbound import Outbound
 
 _LISTING_SECONDS = 3
@@ -25,7 +22,7 @@ _PROBE_SECONDS = 60
 _TRUSTED_SECONDS = 600
 _MAX_DOCUMENT_BYTES = 64 << 20
 _WINDOW_FIELDS = ("n_ctx", "max_model_len", "context_length")
-_NO_ANSWER = (Refusal, TimeoutError, aiohttp.ClientError)
+_NO_ANSWER = (Refusal, TimeoutError)
 
 
 class Upstreams:
@@ -76,17 +73,17 @@ class CallersUpstream:
         headers["Content-Type"] = "application/json"
         headers["Accept"] = "text/event-stream" if route == "/responses" else "application/json"
         headers["x-compaction-metadata"] = wire.dumps(metadata).decode()
-        url, reply, has_ended = self.caller.destination.url(route), Reply(0), False
+        url, reply = self.caller.destination.url(route), Reply(0)
         try:
             async with (
                 asyncio.timeout(seconds),
                 await self.outbound.send("POST", url, headers, body) as up,
             ):
-                tap = BodyTap(Head(up.status, encoding=encoding_of(up.headers)), _MAX_DOCUMENT_BYTES)
+                tap = BodyTap(up.head, _MAX_DOCUMENT_BYTES)
                 reply = tap.reply
-                reply.retry_after = retry_after(up.headers)
-                while not reply.is_final and not has_ended:
-                    tap.feed(await up.content.readany(), has_ended := up.content.at_eof())
+                reply.retry_after = up.head.retry_after
+                while not up.is_ended_by(reply):
+                    tap.feed(await up.read(), up.has_ended)
                     tap.due()
                     if not tap.is_readable:
                         reply.error = ProviderError(0)
@@ -101,11 +98,11 @@ class CallersUpstream:
         url, data = self.caller.destination.url(route, query), bytearray()
         try:
             async with await self.outbound.send("GET", url, for_side_call(self.headers)) as up:
-                async for chunk in up.content.iter_any():
+                while chunk := await up.read():
                     data += chunk
                     if len(data) > _MAX_DOCUMENT_BYTES:
                         return {}
-                return wire.load_object(memoryview(data)) if up.status == 200 else {}
+                return wire.load_object(memoryview(data)) if up.head.status == 200 else {}
         except _NO_ANSWER:
             return {}
 
@@ -113,7 +110,7 @@ class CallersUpstream:
         url = self.caller.destination.url(route)
         with contextlib.suppress(*_NO_ANSWER):
             async with asyncio.timeout(_PROBE_SECONDS):
-                (await self.outbound.send("DELETE", url, for_side_call(self.headers))).release()
+                (await self.outbound.send("DELETE", url, for_side_call(self.headers))).close()
 
     async def listed_windows(self) -> dict[str, int]:
         try:

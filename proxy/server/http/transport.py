@@ -3,16 +3,14 @@
 from collections.abc import Awaitable
 from typing import TypeVar
 
-import aiohttp
 from aiohttp import web
 
-from proxy.exchange.ports import Head
 from proxy.responses import sse, wire
 from proxy.responses.amend import as_compaction, events_of
 from proxy.responses.errors import Refusal
-from proxy.responses.reply import Reply
 from proxy.responses.wire import Json
 from proxy.server import headers as header_rules
+from proxy.server.download import Download
 from proxy.server.http.intake import Received, RequestBody
 from proxy.server.lifecycle import Lifecycle
 from proxy.server.upstream import CallersUpstream
@@ -32,54 +30,10 @@ class _Verbatim(web.StreamResponse):
         await super()._write_headers()
 
 
-class _Body:
-    def __init__(self, reply: aiohttp.ClientResponse, is_read: bool) -> None:
-        self.reply, self._content, self.has_ended = reply, reply.content, False
-        encoding, pause = header_rules.encoding_of(reply.headers), header_rules.retry_after(reply.headers)
-        self.head = Head(
-            reply.status,
-            "body" if is_read else "unread",
-            encoding,
-            pause,
-            header_rules.request_id(reply.headers),
-        )
-
-    def ready(self) -> bytes:
-        content = self._content
-        # aiohttp would resume its parser once for each event that is waiting.
-        if not content.at_eof() and len(waiting := content._buffer) > 1:
-            joined = b"".join(waiting)
-            waiting.clear()
-            waiting.append(joined)
-        try:
-            piece = content.read_nowait()
-        except aiohttp.ClientError:
-            raise _cut() from None
-        self.has_ended = content.at_eof()
-        return piece
-
-    async def read(self) -> bytes:
-        content = self._content
-        try:
-            while not (content._eof or content._buffer or content._exception):
-                await content._wait("read")
-        except aiohttp.ClientError:
-            raise _cut() from None
-        return self.ready()
-
-    def waiting_deltas(self) -> list[bytes]:
-        return []  # A piece is all that has arrived.
-
-    def is_ended_by(self, reply: Reply) -> bool:
-        return self.has_ended or reply.is_final
-
-    def close(self, reply: Reply) -> None:
-        self.reply.release()
-
-
 class HttpTransport:
     response: web.StreamResponse  # once the driver has ended
-    _newest: aiohttp.ClientResponse
+    _newest: Download
+    _is_chunked = False
 
     def __init__(
         self,
@@ -95,16 +49,16 @@ class HttpTransport:
         if is_read:
             header_rules.offer_readable_encodings(upstream.headers)
 
-    async def send(self, body: bytes | None) -> _Body:
+    async def send(self, body: bytes | None) -> Download:
         upstream, own = self._upstream, self._body
         headers, data = (
             await own.outgoing(upstream.headers, body)
             if isinstance(own, Received)
             else (upstream.headers, own)
         )
-        url = upstream.caller.destination.url()
-        self._newest = await upstream.outbound.send(self._request.method, url, headers, data)
-        return _Body(self._newest, self._is_read)
+        method, url = self._request.method, upstream.caller.destination.url()
+        self._newest = await upstream.outbound.send(method, url, headers, data, is_read=self._is_read)
+        return self._newest
 
     async def open(self, headers: dict[str, str], *, is_edited: bool) -> None:
         newest = self._newest
@@ -113,11 +67,12 @@ class HttpTransport:
             passed = header_rules.for_new_bytes(passed)
             passed.popall("Content-Encoding", None)
         passed.update(headers)
-        response = self.response = _Verbatim(status=newest.status, reason=newest.reason, headers=passed)
+        response = self.response = _Verbatim(status=newest.head.status, reason=newest.reason, headers=passed)
         response.absent = [name for name in ("Content-Type", "Server") if name not in passed]
         if not self._lifecycle.is_ready:  # The client's next request should find another replica.
             response.force_close()
         await response.prepare(self._request)
+        self._is_chunked = response.headers.get("Transfer-Encoding") == "chunked"
 
     async def write(self, pieces: list[bytes], *, is_last: bool) -> None:
         if is_last:
@@ -126,6 +81,14 @@ class HttpTransport:
             await self.response.write(b"".join(pieces))
         else:
             self._request.writer.send_headers()
+
+    def write_at_once(self, piece: bytes) -> bool:
+        protocol = self._request.protocol
+        socket = protocol.transport
+        if not socket or socket.is_closing() or protocol.writing_paused or not self._is_chunked:
+            return False
+        socket.write(b"%x\r\n%b\r\n" % (len(piece), piece))
+        return True
 
     async def break_off(self, refusal: Refusal) -> None:
         if self._request.transport:  # With no closing chunk, so that the client sees the cut too.
@@ -142,7 +105,3 @@ class HttpTransport:
     def patiently(self, work: Awaitable[T]) -> Awaitable[T]:
         """No keep-alive suits every client, so the headers simply wait."""
         return work
-
-
-def _cut() -> Refusal:
-    return Refusal(502, "upstream_cut", "The upstream broke off its reply.")

@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 
 from aiohttp import WSCloseCode
 
-from proxy.exchange.ports import Head
+from proxy.exchange.ports import Head, PassOn, Transport
 from proxy.exchange.silence import timed_out
 from proxy.responses.amend import events_of
 from proxy.responses.errors import Refusal
@@ -44,7 +44,7 @@ class _Frames:
     def ready(self) -> bytes:
         return self._first
 
-    async def read(self) -> bytes:
+    async def read(self, pass_on: PassOn | None = None) -> bytes:
         frame = await self._line.next_frame()
         self.has_ended = frame is None
         return frame or b""
@@ -60,7 +60,7 @@ class _Frames:
         self._line.attempt_ended(reply)
 
 
-class FrameTransport:
+class FrameTransport(Transport):
     def __init__(self, connection: Connection, line: Line, request: bytes, begun: bytes = b"") -> None:
         """`begun` is the first frame of a response that the provider began by itself."""
         self._connection, self._line, self._request, self._begun = connection, line, request, begun
