@@ -164,7 +164,9 @@ class _Drive:
             silence.heard()
             return is_deltas(piece) and transport.write_at_once(piece)
 
-        while is_deltas(piece := await silence.read(incoming, pass_on)) and not incoming.has_ended:
+        while (
+            (piece := await silence.read(incoming, pass_on)) and not incoming.has_ended and is_deltas(piece)
+        ):
             await transport.write([piece, *incoming.waiting_deltas()], is_last=False)
         return piece
 

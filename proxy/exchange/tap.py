@@ -35,7 +35,7 @@ class Tap:
         return False
 
     def is_deltas(self, piece: bytes) -> bool:
-        return b"\r" not in piece and deltas.are_deltas(piece) is not None
+        return 0 < deltas.end_of_deltas(piece) == len(piece) and b"\r" not in piece
 
     def due(self) -> list[bytes]:
         """What the client is to get for the pieces fed since the last call."""

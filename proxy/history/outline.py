@@ -1,9 +1,11 @@
 """A request's history in outline: a few bytes an item, extended as the history grows."""
 
+from array import array
 from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import msgspec
 from blake3 import blake3
 from msgspec import Struct
 
@@ -17,6 +19,7 @@ from proxy.responses.items import RECALL_TOOL, Kind, classify, is_media, names_r
 from proxy.responses.wire import Json
 
 _START = bytes(SIZE)
+_UNCOUNTED = array("I", [0])
 _RECALL_TOOL = RECALL_TOOL.encode()
 _CONTEXT_FIELDS = ("instructions", "tools", "text")
 _SAMPLED_FROM_BYTES = 2 << 20
@@ -33,6 +36,8 @@ class Outline(Struct, frozen=True):
     last_opaque: int = -1  # the newest item that may cost more tokens than it has bytes
     has_own_recall: bool = False  # an item declares a tool with the name of ours
     has_tools: bool = False  # an item declares any
+    # Filled in as items of plain text are counted, so that a later request need not. 0 is unknown.
+    tokens: "array[int]" = msgspec.field(default_factory=lambda: array("I"))
 
     def extended(self, body: Body, wrappers: tuple[str, ...]) -> "Outline":
         """The outline of `body`, whose first items are the ones outlined here."""
@@ -65,6 +70,7 @@ class Outline(Struct, frozen=True):
             last_opaque,
             has_own_recall,
             has_tools,
+            self.tokens + _UNCOUNTED * len(kinds),
         )
 
 
@@ -126,9 +132,12 @@ class History:
         return wire.as_object(wire.loads(self.body.item(index)))
 
     def size(self, index: int) -> Size:
-        """Tokenizes an item once, for both the count of a request and its compaction."""
+        """Tokenizes an item once, for the count of a request, its compaction and those that follow."""
         if index not in self._sizes:
-            self._sizes[index] = measure_item(self.value(index))
+            known = self.outline.tokens[index]
+            size = self._sizes[index] = Size(known) if known else measure_item(self.value(index))
+            if not (size.hidden or size.unmeasured):
+                self.outline.tokens[index] = size.tokens
         return self._sizes[index]
 
     def sample_sizes(self, start: int) -> None:

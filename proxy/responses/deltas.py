@@ -9,5 +9,10 @@ _OPENING = rb'\{"type": ?"response\.[a-z_.]+\.delta"'
 
 # Of one event, as in a WebSocket's frame.
 is_delta = re.compile(_OPENING).match
-# Of whole server-sent events.
-are_deltas = re.compile(rb"(?:(?:event: [a-z_.]++\n)?data: %s[^\n]*+\n\n)++" % _OPENING).fullmatch
+_RUN = re.compile(rb"(?:(?:event: [a-z_.]++\n)?data: %s[^\n]*+\n\n)*+" % _OPENING)
+
+
+def end_of_deltas(events: bytes, start: int = 0) -> int:
+    """Where the first server-sent event begins that is not a whole delta."""
+    run = _RUN.match(events, start)
+    return run.end() if run else start

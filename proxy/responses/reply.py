@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from proxy.responses import sse, wire
+from proxy.responses.deltas import end_of_deltas
 from proxy.responses.errors import Overflow, ProviderError, read_error
 from proxy.responses.wire import Json, as_count, as_list, as_object, as_text
 
@@ -244,16 +245,14 @@ class ReplyReader:
         return document
 
     def _take(self, block: bytes) -> bytes:
-        reply, rest = self.reply, block
-        if not reply.has_begun:
-            at = 0
-            while not reply.has_begun and (end := block.find(b"\n\n", at)) >= 0:
-                if data := sse.data_of(block[at:end]):
-                    reply.take_event(read_event(data), data)
-                at = end + 2
-            rest = block[at:]
-        for data in sse.data_containing(rest, _MARKERS):
-            reply.take_event(read_event(data), data)
+        reply, at = self.reply, 0
+        while not reply.has_begun and (end := block.find(b"\n\n", at)) >= 0:
+            if data := sse.data_of(block[at:end]):
+                reply.take_event(read_event(data), data)
+            at = end + 2
+        if (at := end_of_deltas(block, at)) < len(block):
+            for data in sse.data_containing(block[at:], _MARKERS):
+                reply.take_event(read_event(data), data)
         if reply.output_bytes > self._max_bytes:
             raise sse.EventTooLarge
         return block

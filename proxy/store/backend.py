@@ -68,8 +68,8 @@ class Backend(Protocol):
 
     async def close(self) -> None: ...
 
-    def holds_only(self, prints: bytes, known: Set[tuple[bytes, str]]) -> bool:
-        """Whether it is certain, with no round trip, that `find` would give just the `known` slots."""
+    def certain_places(self, prints: bytes) -> list[tuple[bytes, str]] | None:
+        """The fingerprint and name of each slot that `find` would give, if that takes no round trip."""
 
     async def find(
         self, scope: Scope, prints: bytes, known: Set[tuple[bytes, str]], key: str, beside: str

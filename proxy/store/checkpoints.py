@@ -50,12 +50,12 @@ class Checkpoints:
         return len(self._unsaved)
 
     async def find(self, scope: Scope, prints: bytes, beside: str = "") -> Found:
-        vault, entries = self._vault, self._entries_along(prints)
         marked = next(matches(prints, self._marks.keys()), None)
         mark = self._marks[short(marked)] if marked else None
+        if mark and not beside and (certain := self._certain_along(prints)) is not None:
+            return _found(certain, [], prints, mark)
+        vault, entries = self._vault, self._entries_along(prints)
         held = {(entry.fingerprint, name): c for entry in entries for name, c in entry.slots.items()}
-        if mark and not beside and not self._unsaved and vault.backend.holds_only(prints, held.keys()):
-            return _found(held, [], prints, mark)
         unsaved = {(entry.fingerprint, name) for entry in entries for name in entry.unsaved}
         floor = next((key for key in held if key[1].startswith(ACTIVE)), None)
         wants_mark = len(prints) > SIZE and (vault.backend.has_company or not mark)
@@ -223,6 +223,19 @@ class Checkpoints:
         for name, checkpoint in list(entry.slots.items()):
             self._hold(entry.scope, name, checkpoint, saved=False)
         return True
+
+    def _certain_along(self, prints: bytes) -> dict[Place, Checkpoint] | None:
+        """All that the store has along a history, if memory is known to hold it."""
+        if self._unsaved or (places := self._vault.backend.certain_places(prints)) is None:
+            return None
+        held = {}
+        for fingerprint, name in places:
+            entry = self._entries.get(index := short(fingerprint))
+            if not entry or entry.fingerprint != fingerprint or name not in entry.slots:
+                return None
+            self._entries.move_to_end(index)
+            held[fingerprint, name] = entry.slots[name]
+        return held
 
     def _entries_along(self, prints: bytes) -> list[_Entry]:
         entries = []

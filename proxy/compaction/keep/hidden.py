@@ -1,5 +1,7 @@
 """The items of a request as they go upstream, each with its handle in the client's history."""
 
+from itertools import chain, repeat
+
 from proxy.compaction.records import Checkpoint
 from proxy.compaction.when.measure import Hidden
 from proxy.history.handles import handles_of
@@ -8,9 +10,18 @@ from proxy.history.outline import History
 from proxy.responses import wire
 
 
-def replacement_of(checkpoint: Checkpoint, wrappers: tuple[str, ...]) -> list[Item]:
-    items = [Item.read(raw, wrappers) for raw in wire.split(checkpoint.replacement)]
-    for item, origin in zip(items, checkpoint.origins, strict=False):  # Format 1 may have none.
+def replacement_of(
+    checkpoint: Checkpoint, wrappers: tuple[str, ...], history: History | None = None
+) -> list[Item]:
+    """Most of what is in view is still the client's own, which `history` may have counted before."""
+    handles, items = handles_of(history) if history else [], []
+    indexes = {handle: index for index, handle in enumerate(handles) if handle}
+    origins = chain(checkpoint.origins, repeat(0))  # Format 1 may have none.
+    for raw, origin in zip(wire.split(checkpoint.replacement), origins, strict=False):
+        size = None
+        if history and origin in indexes and bytes(history.body.item(indexes[origin])) == bytes(raw):
+            size = history.size(indexes[origin])
+        items.append(item := Item.read(raw, wrappers, size))
         item.handle, item.is_whole = abs(origin), origin >= 0
     return items
 

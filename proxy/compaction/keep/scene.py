@@ -99,7 +99,7 @@ def read_scene(
     leading = [
         Item.read(history.body.item(i), wrappers, history.size(i)) for i in range(history.outline.leading)
     ]
-    items = replacement_of(base, wrappers) if base else []
+    items = replacement_of(base, wrappers, history) if base else []
     inherited = len(items)
     history.sample_sizes(start)
     own, hidden_end = items_from(history, start, hidden, wrappers)

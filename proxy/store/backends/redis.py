@@ -56,8 +56,8 @@ class RedisBackend:
     async def close(self) -> None:
         await self._link.close()
 
-    def holds_only(self, prints: bytes, known: Set[tuple[bytes, str]]) -> bool:
-        return False
+    def certain_places(self, prints: bytes) -> None:
+        return None
 
     async def find(
         self, scope: Scope, prints: bytes, known: Set[tuple[bytes, str]], key: str, beside: str

@@ -121,8 +121,8 @@ class SqliteBackend:
             self._indexed_at = stamp
         return result
 
-    def holds_only(self, prints: bytes, known: Set[tuple[bytes, str]]) -> bool:
-        return not self._company and self._stamp[:] == self._indexed_at and set(self._places(prints)) == known
+    def certain_places(self, prints: bytes) -> list[tuple[bytes, str]] | None:
+        return None if self._company or self._stamp[:] != self._indexed_at else self._places(prints)
 
     async def find(
         self, scope: Scope, prints: bytes, known: Set[tuple[bytes, str]], key: str, beside: str
