@@ -45,7 +45,9 @@ async def converse(request):
     socket, size = web.WebSocketResponse(max_msg_size=0, compress=False), 0
     await socket.prepare(request)
     async for frame in socket:
-        size = len(frame.data) + (size if '"previous_response_id"' in frame.data[:200] else 0)
+        is_chained = '"previous_response_id"' in frame.data[:200]
+        # A chain inherits items. Its instructions and tools come again, and count once.
+        size = size + len(frame.data) - frame.data.index('"input"') if is_chained else len(frame.data)
         for _, data in events(size, EVENTS - 4):
             await socket.send_frame(data, web.WSMsgType.TEXT)
     return socket
