@@ -52,6 +52,7 @@ class Learner:
             time=turn.clock(),
             shadow=plan.shadow,
             scale=position.scale if estimated else _scale(plan, tokens),
+            has_compacted=plan.compacted,
         )
         if turn.scope.family:
             self._store.keep_mark(turn.scope, mark, position.last)

@@ -133,6 +133,7 @@ class Mark(Struct, frozen=True, kw_only=True, gc=False):
     time: float = 0  # of the reply
     shadow: ShadowTrims | None = None
     scale: float = 1  # the provider's tokens for each of ours, if we had to count the whole request
+    has_compacted: bool = False  # its checkpoint was made for it
 
 
 class Habits(Struct, frozen=True, gc=False):

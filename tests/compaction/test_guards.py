@@ -80,6 +80,16 @@ async def test_a_history_that_changes_on_every_request_stops_buying_summaries(pr
     assert not provider.rejections
 
 
+async def test_a_history_that_is_often_edited_and_then_goes_on_keeps_its_cache(provider, start):
+    rig = await start(redos_per_hour=2)
+    for number in range(6):
+        await rig.send(edited(number))
+        sent = rig.sent
+        assert (await rig.send([*edited(number), *tool_pair(99, 20)])).action == "reused"
+        assert rig.sent[: len(sent)] == sent
+    assert await rig.compactions(strategy="summary") == 2
+
+
 async def test_a_summary_that_failed_unbilled_uses_up_none_of_that_allowance(provider, start):
     provider.faults = [Fault("status", on="side", times=2)]
     rig = await start(redos_per_hour=2, retries=0)

@@ -29,7 +29,7 @@ class Rations:
         elif await self._books.has_spent_cap(turn):
             reason = "spend_cap"
         elif await self._is_one_redo_too_many(compaction, position):
-            compaction.is_unstable = not position.last
+            compaction.is_unstable = _may_never_match(position)
             return UNSTABLE
         if reason:
             await self.judge_stability(compaction, position)
@@ -38,7 +38,8 @@ class Rations:
     async def judge_stability(self, compaction: Compaction, position: Position) -> None:
         """For a checkpoint that costs nothing but its room in the store."""
         if not position.last and compaction.cause.is_about_size:
-            compaction.is_unstable = await self._is_one_redo_too_many(compaction, position)
+            is_too_many = await self._is_one_redo_too_many(compaction, position)
+            compaction.is_unstable = is_too_many and _may_never_match(position)
 
     async def _is_one_redo_too_many(self, compaction: Compaction, position: Position) -> bool:
         """A compaction that makes no progress on an earlier one draws on a small allowance."""
@@ -56,3 +57,9 @@ class Rations:
         if has_drawn := draws.take(turn.policy.redos_per_hour):
             compaction.give_back_redo = draws.give_back
         return not has_drawn
+
+
+def _may_never_match(position: Position) -> bool:
+    """A client that is often rolled back uses up the allowance too, but then goes on under its checkpoint."""
+    before = position.found.mark
+    return not position.last and (before.has_compacted if before else not position.checkpoint)
