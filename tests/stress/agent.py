@@ -105,7 +105,10 @@ class Agent:
     def roll_back(self):
         if self.turns:
             at = self.random.randrange(len(self.turns))
+            undone = self.history
             (self.history, self.answered, self.previous_id), self.turns = self.turns[at], self.turns[:at]
+            for old, new in zip(undone, self.history, strict=False):  # That may undo an edit.
+                self._replaced(old, new)
             self.trail = None
             if self.style == "websocket":  # Its provider keeps only the newest response.
                 self.resend()
@@ -114,11 +117,19 @@ class Agent:
         places = [i for i, item in enumerate(self.history) if item["type"] == "function_call_output"]
         at = self.random.choice([1, *places])
         item = self._result(self.history[at]) if at > 1 else user(self._text(30))
-        if at > 1 and len(item["output"]) < len(self.history[at]["output"]) + 4000 * bool(self.habit):
-            self.pruned |= marks_in(self.history[at])[0]  # Less output for the same call is pruning too.
+        self._replaced(self.history[at], item)
         self.history = [*self.history[:at], item, *self.history[at + 1 :]]
         self.trail = None
         self.resend()
+
+    def _replaced(self, old, new):
+        """Less output for the same call is pruning too."""
+        if (
+            "output" in new
+            and old != new
+            and len(new["output"]) < len(old["output"]) + 4000 * bool(self.habit)
+        ):
+            self.pruned |= marks_in(old)[0]
 
     def switch_model(self):
         model = self.random.choice(list(WINDOWS))
