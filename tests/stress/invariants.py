@@ -4,6 +4,8 @@ import asyncio
 from collections import Counter
 from dataclasses import dataclass
 
+import msgspec
+
 from tests.recall.client import assert_one_response
 from tests.recall.model import TOOL
 from tests.standin import count_tokens
@@ -220,7 +222,9 @@ class Judge:
         same = _undeclared(call.body) | free == attempt.body | free
         self.require(same, TRANSPARENT, "a field changed", attempt)
         if any(call.body.get(name) != attempt.body.get(name) for name in ("tools", "context_management")):
-            return
+            sent, got = (_spelling(raw, attempt.encoding) for raw in (attempt.sent, call.raw))
+            same = all(got[name] == sent[name] for name in sent.keys() - free.keys() - {"tools"})
+            return self.require(same, TRANSPARENT, "a field was spelt anew", attempt)
         # A compaction on request may change no item, and is a rewrite all the same.
         names = ("input", "previous_response_id")  # After a recall, a chain goes on from the last hop.
         if all(call.body.get(n) == attempt.body.get(n) for n in names) and not attempt.conversation.has_asked:
@@ -307,6 +311,11 @@ def _after_recall(attempt, before):
 
 def _began(attempt):
     return next(iter(attempt.conversation.attempts.values())).began
+
+
+def _spelling(raw, encoding):
+    fields = msgspec.json.decode(DECODERS[encoding or "identity"](raw), type=dict[str, msgspec.Raw])
+    return {name: bytes(value) for name, value in fields.items()}
 
 
 def _undeclared(body):

@@ -14,7 +14,7 @@ import psutil
 from tests.stress import report, transport
 from tests.stress.agent import Agent, styles_for
 from tests.stress.deployment import STORE_SECONDS, Deployment, ReleaseReplica, Replica
-from tests.stress.invariants import FAIL_OPEN, Judge
+from tests.stress.invariants import FAIL_OPEN, VALID, Judge
 from tests.stress.records import Attempt, Conversation, marks_in
 from tests.stress.stores import LOSSES, STORES
 from tests.stress.witness import AimedFault, Witness
@@ -276,6 +276,9 @@ class Simulation:
         idle = ("requests_in_flight", "in_flight_bytes", "compactions_running", "unsaved_checkpoints")
         wrong = await self.deployment.until(**dict.fromkeys(idle, 0))
         self.judge.require(not wrong, FAIL_OPEN, f"with no client left: {wrong}")
+        # Conversations that run at once each try a feature, on each model and after each loss of the store.
+        tried = self.seen["features tried and refused"]
+        self.judge.require(tried < self.requests / 10, VALID, f"{tried} calls used what had been refused")
         for replica in self.deployment.replicas:
             for cause, logged in list(replica.logged_faults.items()):
                 counted = await replica.metric("faults_total", cause=cause)
