@@ -1,0 +1,41 @@
+"""Deltas that arrive together go on in one write, with frames that the proxy makes itself."""
+
+import json
+
+import aiohttp
+from aiohttp import web
+
+from tests.server.support import plain_server
+from tests.stress.capped import LAST_EVENT
+from tests.support.serving import local_proxy
+
+
+def delta_of(length):
+    empty = '{"type":"response.output_text.delta","delta":""}'
+    return empty[:-2] + "x" * (length - len(empty)) + '"}'
+
+
+async def test_a_burst_keeps_each_frame_at_every_length_that_changes_its_head():
+    lengths = [[60, 125, 126, 127, 65_535], [60, 65_536, 60]]
+
+    async def bursts(request):
+        if "Upgrade" not in request.headers:
+            return web.Response(status=404)
+        socket = web.WebSocketResponse(compress=False)
+        await socket.prepare(request)
+        async for frame in socket:
+            for length in json.loads(frame.data)["lengths"]:
+                await socket.send_str(delta_of(length))
+            await socket.send_str(LAST_EVENT.decode())
+        return socket
+
+    async with (
+        plain_server(bursts) as url,
+        local_proxy(f"{url}/v1") as proxy,
+        aiohttp.ClientSession() as session,
+        session.ws_connect(f"{proxy.url}/responses") as socket,
+    ):
+        for burst in lengths:
+            await socket.send_json({"type": "response.create", "input": "Hi.", "lengths": burst})
+            expected = [*map(delta_of, burst), LAST_EVENT.decode()]
+            assert [await socket.receive_str() for _ in expected] == expected
