@@ -48,9 +48,9 @@ class Follower:
         history, trail = turn.history, await self._store.trail(turn.scope)
         if not trail:
             return False
-        if history.count_at(end := trail.prints[-SIZE:]):
-            # A twin of this request may have moved it all since `found` was read.
-            return all(c.fingerprint != end for c in (*found.active, *found.prepared, *found.hidden))
+        if history.count_at(trail.prints[-SIZE:]):
+            # A twin of this request may have been moving them, one by one, while `found` was read.
+            return _places(await self._store.find(turn.scope, history.outline.prints)) != _places(found)
         change = await asyncio.to_thread(compare, trail, history, follows_pruning=turn.policy.follow_pruning)
         if not (change.edit or change.lost) or not await turn.provider.accepts_credential(turn.model):
             return False
@@ -73,7 +73,7 @@ class Follower:
         if change.indexes[min(change.lost) - 1] < floor:
             return False  # It has been compacted as it stands, so it is another branch and no pruned copy.
         old = await store.find(scope, trail.prints[: change.same * SIZE])
-        known = {(c.id, c.fingerprint) for c in (*found.active, *found.prepared, *found.hidden)}
+        known = _places(found)
 
         async def news(checkpoints: list[Checkpoint], least: int) -> list[Checkpoint]:
             each = [await asyncio.to_thread(moved, c, trail, change, history) for c in checkpoints]
@@ -95,3 +95,7 @@ class Follower:
         if turn.has_lost_checkpoint and change.edit:
             self._reported[key] = True
             self._books.unmatched(turn, change.edit)
+
+
+def _places(found: Found) -> set[tuple[str, bytes]]:
+    return {(c.id, c.fingerprint) for c in (*found.active, *found.prepared, *found.hidden)}
