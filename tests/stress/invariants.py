@@ -150,18 +150,25 @@ class Judge:
     def _ended_well(self, attempt):
         if attempt.is_spoiled or attempt.has_hung_up or attempt.replica.outages.since(attempt.began):
             return
-        if self._has_outgrown_a_lost_chain(attempt):
-            self.seen["excused: a chain was lost, and its provider does not list it"] += 1
+        if self._needs_a_lost_chain(attempt):
+            why = "overflowed" if attempt.calls[-1].overflow else "followed a recall"
+            self.seen[f"excused: a chain that was lost, and that its provider does not list, {why}"] += 1
             attempt.must_resend = True
             return
         what = f"the turn ended: {attempt.status} {b''.join(attempt.received)[-300:]}"
         self._require_unless_blind(attempt.succeeded, FAIL_OPEN, what, attempt)
 
-    def _has_outgrown_a_lost_chain(self, attempt):
-        """Nobody has its history but the provider, so it ends as it would with no proxy."""
-        calls, deployment = attempt.calls, self.deployment
-        is_held = calls and calls[-1].overflow and "previous_response_id" in calls[-1].body
-        return is_held and not deployment.can_fetch_chains and deployment.may_have_lost(_began(attempt))
+    def _needs_a_lost_chain(self, attempt):
+        """Only the provider has its history, which has outgrown the window or holds a recall with no result."""
+        last, deployment = attempt.calls[-1] if attempt.calls else None, self.deployment
+        is_held = last and "previous_response_id" in last.body and "previous_response_id" in attempt.body
+        is_stuck = is_held and (last.overflow or self._follows_a_recall(attempt))
+        return is_stuck and not deployment.can_fetch_chains and deployment.may_have_lost(_began(attempt))
+
+    @staticmethod
+    def _follows_a_recall(attempt):
+        joined = (earlier.response["id"] for earlier in attempt.conversation.joined.values())
+        return not attempt.succeeded and attempt.body["previous_response_id"] in joined
 
     def _reply_is_joined(self, attempt, hops):
         self.seen["recalls"] += 1
