@@ -28,6 +28,10 @@ class Admission:
             message = f"The request body is larger than this proxy's limit of {self.max_body_bytes} bytes."
             raise Refusal(413, "request_too_large", message)
 
+    def can_reserve(self, size: int) -> bool:
+        """Room for bytes that have yet to come. Senders that stall can so hold only a part of it."""
+        return self.bytes + size <= self.max_bytes // 4
+
     def check_room(self, size: int) -> None:
         while self.offers and self.bytes + size > self.max_bytes:
             self.offers.pop(next(iter(self.offers)))[1]()

@@ -1,8 +1,10 @@
 """An item as planning sees it: its bytes, its class and its size."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 
-from proxy.history.tokens import Size, measure_item
+from proxy.history.tokens import Size, count_text, measure_item
 from proxy.responses import wire
 from proxy.responses.items import WRAPPERS, Kind, caller_key, classify, pair_key, type_of
 from proxy.responses.wire import Json, as_text
@@ -56,8 +58,8 @@ class Item(Struct, eq=False, gc=False):
         """Decoded on demand: kept, it would double the memory that a history takes."""
         return wire.as_object(wire.loads(self.raw))
 
-    def changed_to(self, value: Json) -> "Item":
-        changed = Item.of(value)
+    def changed_to(self, value: Json, count: Callable[[str], int] = count_text) -> "Item":
+        changed = Item._describing(value, wire.dumps(value), WRAPPERS, measure_item(value, count))
         changed.kind, changed.handle, changed.is_whole = self.kind, self.handle, False
         return changed
 

@@ -13,6 +13,7 @@ _SAMPLE_CHARACTERS, _SAMPLE_SPACING = 128, 2048
 _POOLED_BYTES = 8192  # A larger item could alone overfill a call, so it is sampled by itself.
 _POOL, _POOL_SPACING = 56, 7  # A prime, so that tools which take turns are all sampled.
 _CAUTION = 0.97
+_ALIKE_BYTES, _ALIKE_COUNTED = 200, 200
 
 
 def sampled_sizes(lengths: dict[int, int], value: Callable[[int], Json], last_opaque: int) -> dict[int, Size]:
@@ -46,3 +47,20 @@ def _sample(text: str) -> int:
     # Each cut may split a token in two.
     counted = count_text("".join([text[at : at + _SAMPLE_CHARACTERS] for at in starts])) - samples
     return max(1, int(counted * _CAUTION * len(text) / (samples * _SAMPLE_CHARACTERS)))
+
+
+class AlikeTexts:
+    """Counts short texts of one pattern. Of very many it tokenizes only some, and rounds the others up."""
+
+    def __init__(self) -> None:
+        self._seen = self._tokens = self._bytes = 0
+
+    def count(self, text: str) -> int:
+        if (size := len(text.encode())) > _ALIKE_BYTES:
+            return count_text(text)
+        self._seen += 1
+        if self._seen > _ALIKE_COUNTED and self._seen % _POOL_SPACING:
+            return math.ceil(size * self._tokens / max(1, self._bytes))
+        tokens = count_text(text)
+        self._tokens, self._bytes = self._tokens + tokens, self._bytes + size
+        return tokens

@@ -159,7 +159,7 @@ class Judge:
         self._require_unless_blind(attempt.succeeded, FAIL_OPEN, what, attempt)
 
     def _needs_a_lost_chain(self, attempt):
-        """Only the provider has its history, which has outgrown the window or holds a recall with no result."""
+        """Only the provider has its history, which is too long or holds a recall with no result."""
         last, deployment = attempt.calls[-1] if attempt.calls else None, self.deployment
         is_held = last and "previous_response_id" in last.body and "previous_response_id" in attempt.body
         is_stuck = is_held and (last.overflow or self._follows_a_recall(attempt))

@@ -1,7 +1,7 @@
 """One item, with a pointer in place of its bulk. It stays a valid item of its type."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -34,16 +34,17 @@ _LINE_NUMBER = re.compile(r"^L?\d+(?:\t|[:|→] ?)\s*")
 _WORD = re.compile(r"\w\w")
 
 
-def set_aside(item: Item) -> Item:
+def set_aside(item: Item, count_pointer: Callable[[str], int] = count_text) -> Item:
     """The item itself if it is short, is a pointer already, or could not be recalled."""
     if item.tokens <= SHORT_TOKENS or not item.handle or item.type in _UNTOUCHED or is_pointer(item):
         return item
     if item.kind is Kind.CALL:
-        return _if_smaller(item, _with_short_arguments(item.value(), item.handle))
+        return _if_smaller(item, item.changed_to(_with_short_arguments(item.value(), item.handle)))
     if item.kind is Kind.RESULT or item.type in HOSTED_TYPES:
         value = item.value()
         text = "\n".join(_texts(value))
-        return _if_smaller(item, _holding(value, _pointer(item.handle, item.tokens, text, item.images)))
+        pointer = _pointer(item.handle, item.tokens, text, item.images)
+        return _if_smaller(item, item.changed_to(_holding(value, pointer), count_pointer))
     return item
 
 
@@ -58,8 +59,7 @@ def is_pointer(item: Item) -> bool:
     return not item.is_whole and _POINTER.search(item.raw) is not None
 
 
-def _if_smaller(item: Item, value: Json) -> Item:
-    changed = item.changed_to(value)
+def _if_smaller(item: Item, changed: Item) -> Item:
     return changed if item.tokens - changed.tokens >= SHORT_TOKENS // 2 else item
 
 

@@ -10,6 +10,7 @@ from proxy.compaction.keep.in_use import still_in_use
 from proxy.compaction.when.rent import RECENT_CALLS, RECENT_TOKENS
 from proxy.history.cuts import cut_points, partners
 from proxy.history.item import Item
+from proxy.history.sampling import AlikeTexts
 from proxy.responses.items import FROM_MODEL, RECALL_TOOL, Kind
 
 _WORKING_TOKENS = 30_000  # Files in use fill what the recent calls leave of this.
@@ -39,11 +40,12 @@ def draft(items: list[Item], is_instruction: Callable[[Item], bool], care: float
     plan = max((i for i, item in enumerate(items) if _PLAN_TOOL.search(item.name)), default=None)
     recalls = {later for later, first in calls.items() if items[first].name == RECALL_TOOL}
     found: dict[int, Item] = {}
+    count_pointer = AlikeTexts().count
     for index, item in enumerate(items):
         if index in recent or index == plan:
             continue
         is_hidden = index in recalls and not item.handle
-        pointer = pointers.recalled_note(item) if is_hidden else pointers.set_aside(item)
+        pointer = pointers.recalled_note(item) if is_hidden else pointers.set_aside(item, count_pointer)
         if pointer is not item and not is_instruction(item):
             found[index] = pointer
     room = round(_WORKING_TOKENS * care) - sum(items[index].tokens for index in recent)

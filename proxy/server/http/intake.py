@@ -12,9 +12,11 @@ from proxy.compression import ENCODINGS, Corrupt, Decoder, TooLarge, encode
 from proxy.exchange.admission import Admission, Ticket
 from proxy.responses.errors import Refusal
 from proxy.server.headers import Headers, encoding_of, for_new_bytes
+from proxy.server.http.landing import can_land, land
 
 _INLINE_BYTES = 2 << 20
 _BUFFERED_BYTES = 2 << 20  # By default aiohttp stops and restarts the socket after nearly every read.
+_LEAST_LANDED_BYTES = 512 << 10
 _NO_TIMEOUT = contextlib.nullcontext()
 
 
@@ -50,7 +52,7 @@ async def invite_body(request: web.BaseRequest, admission: Admission) -> None:
 
 
 async def _read(request: web.BaseRequest, admission: Admission, ticket: Ticket, seconds: float) -> bytes:
-    admission.check_room(request.content_length or 0)
+    admission.check_room(length := request.content_length or 0)
     content, chunks, is_sized = request.content, [], request.content_length is not None
     content.set_read_chunk_size(_BUFFERED_BYTES)
     try:
@@ -60,11 +62,24 @@ async def _read(request: web.BaseRequest, admission: Admission, ticket: Ticket, 
                 admission.check_size(ticket.bytes + len(chunk))
                 ticket.take(len(chunk))
                 chunks.append(chunk)
+                rest = length - ticket.bytes
+                if (
+                    _is_worth_landing(ticket.bytes, rest)
+                    and admission.can_reserve(rest)
+                    and can_land(request)
+                ):
+                    ticket.take(rest)
+                    return await land(request, chunks, length)
     except TimeoutError:
         raise _too_slow(seconds) from None
     except web.RequestPayloadError:
         raise _malformed() from None
     return b"".join(chunks)
+
+
+def _is_worth_landing(received: int, rest: int) -> bool:
+    """Memory for the rest is taken at once, so a sender must first have shown that it means it."""
+    return _LEAST_LANDED_BYTES <= rest <= 16 * received
 
 
 async def stream_body(request: web.BaseRequest, admission: Admission, seconds: float) -> AsyncIterator[bytes]:
