@@ -141,8 +141,13 @@ class Judge:
             self._doubts.append((since, invariant, what, attempt))
 
     def _require_unless_blind(self, holds, invariant, what, attempt):
-        """With a chain's record lost, the release cannot know that the provider's copy has our tool."""
-        if attempt.replica.is_release and "previous_response_id" in attempt.body:
+        """With a chain's record lost, the release takes our tool for the client's, and records it so."""
+        chained = (each for each in attempt.conversation.attempts.values() if each.previous_id)
+        if (
+            not holds
+            and attempt.previous_id
+            and any(each.replica and each.replica.is_release for each in chained)
+        ):
             self._require_if_remembered(holds, invariant, what, attempt, _began(attempt))
         else:
             self.require(holds, invariant, what, attempt)
@@ -161,14 +166,14 @@ class Judge:
     def _needs_a_lost_chain(self, attempt):
         """Only the provider has its history, which is too long or holds a recall with no result."""
         last, deployment = attempt.calls[-1] if attempt.calls else None, self.deployment
-        is_held = last and "previous_response_id" in last.body and "previous_response_id" in attempt.body
+        is_held = last and "previous_response_id" in last.body
         is_stuck = is_held and (last.overflow or self._follows_a_recall(attempt))
         return is_stuck and not deployment.can_fetch_chains and deployment.may_have_lost(_began(attempt))
 
     @staticmethod
     def _follows_a_recall(attempt):
         joined = (earlier.response["id"] for earlier in attempt.conversation.joined.values())
-        return not attempt.succeeded and attempt.body["previous_response_id"] in joined
+        return not attempt.succeeded and attempt.previous_id in joined
 
     def _reply_is_joined(self, attempt, hops):
         self.seen["recalls"] += 1
@@ -190,7 +195,7 @@ class Judge:
         self.require(set(said) <= set(shown), TRANSPARENT, "the text of a hop was lost", attempt)
 
     def _reply_is_the_providers(self, attempt):
-        previous_id = attempt.body.get("previous_response_id")
+        previous_id = attempt.previous_id
         if attempt.is_socket:
             if not attempt.succeeded:
                 return

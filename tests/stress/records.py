@@ -101,6 +101,10 @@ class Attempt:
         return "type" in self.body
 
     @property
+    def previous_id(self):
+        return self.body.get("previous_response_id")
+
+    @property
     def succeeded(self):
         return bool(self.response) and self.response.get("status") == "completed"
 
