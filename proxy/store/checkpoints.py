@@ -60,6 +60,8 @@ class Checkpoints:
         floor = next((key for key in held if key[1].startswith(ACTIVE)), None)
         wants_mark = len(prints) > SIZE and (vault.backend.has_company or not mark)
         key = _mark_key(scope) if wants_mark else ""
+        # One that does not match still tells of a client that edits. It may be written while we wait.
+        mark = mark or self._unsaved_marks.get(scope) or vault.open(vault.queued(key), key, Mark)
         origin = entries[-1].origin if floor else b""
         newer = prints[prints.rfind(floor[0]) :] if floor else prints
         try:
@@ -67,7 +69,7 @@ class Checkpoints:
                 scope, newer, held, unsaved, (key, beside)
             )
         except Unavailable:
-            return _found(held, [], prints, mark or self._unsaved_marks.get(scope))
+            return _found(held, [], prints, mark)
 
         usable = {place: held[place] for place in unsaved} | stored_slots
         if floor and not any(name.startswith(ACTIVE) for _, name in usable):
@@ -76,8 +78,6 @@ class Checkpoints:
                 return await self.find(scope, prints, beside)
             usable = held | usable
         stored = vault.open(sealed_mark, key, Mark)
-        if not mark:  # One that does not match still tells of a client that edits.
-            mark = self._unsaved_marks.get(scope)
         if stored and (not mark or prints.rfind(stored.fingerprint) > prints.rfind(mark.fingerprint)):
             mark = stored
         found = _found(usable, leases, prints, mark)

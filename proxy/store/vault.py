@@ -132,6 +132,9 @@ class Vault:
             self.complain(f"a record cannot be read: {why}")
             return None
 
+    def queued(self, key: str) -> bytes | None:
+        return record.value if (record := self._queue.get(key)) else None
+
     async def read(self, keys: Sequence[str], patient: bool = False) -> list[bytes | None]:
         """Sealed values, queued ones included. Raises Unavailable."""
         queued = {key: self._queue[key].value for key in keys if key in self._queue}

@@ -180,6 +180,16 @@ class CheckpointContract:
         assert await other.checkpoints.fact("can compact") is False
         assert await other.checkpoints.fact("anything else") is None
 
+    async def test_an_edited_history_finds_its_mark_at_each_stage_of_the_writing(self, site):
+        store, edited = await site.replica(), prints(6, of=scope(1))
+        store.checkpoints.keep_mark(scope(), mark_at(4), None)
+        finding = asyncio.create_task(store.checkpoints.find(scope(), edited))
+        await asyncio.sleep(0)
+        for write in (store.checkpoints.flush, store.vault.flush):
+            await write()
+            assert (await store.checkpoints.find(scope(), edited)).mark == mark_at(4)
+        assert (await finding).mark == mark_at(4)
+
 
 class RecordContract:
     async def test_a_long_chain_is_read_whole_by_another_replica(self, site):
