@@ -180,9 +180,15 @@ def _proxy_for(scheme: str, authority: str) -> str | None:
 def _tls_context() -> ssl.SSLContext:
     name = next((name for name in _CA_VARIABLES if os.environ.get(name)), None)
     try:
-        return ssl.create_default_context(cafile=os.environ[name] if name else None)
+        return _trusting(os.environ[name] if name else None)
     except OSError as error:
         raise ConfigError(f"{name} must name a file of PEM certificates: {error.strerror}") from None
+
+
+@lru_cache(maxsize=1)
+def _trusting(certificates: str | None) -> ssl.SSLContext:
+    """A system's certificates take longer to read than all the rest of a proxy takes to build."""
+    return ssl.create_default_context(cafile=certificates)
 
 
 def _kept_alive_socket(address: aiohttp.AddrInfoType) -> socket.socket:

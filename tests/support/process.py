@@ -52,9 +52,10 @@ class Scraped:
 
     async def metric(self, name, /, **labels):
         """The sum of the samples that have these labels. The name's common prefix may be left out."""
+        lines = [line for line in (await self.metrics()).split("\n") if name in line and line[0] != "#"]
         return sum(
             sample.value
-            for family in text_string_to_metric_families(await self.metrics())
+            for family in text_string_to_metric_families("\n".join(lines))  # The parser is slow.
             for sample in family.samples
             if sample.name in (name, f"compaction_proxy_{name}") and labels.items() <= sample.labels.items()
         )
