@@ -36,12 +36,17 @@ class Follower:
             await self._lead_to(turn, steps.covered, old)
 
     async def inherit(self, turn: Turn, position: Position) -> None:
-        """A fork has a label of its own, and so no trail to the checkpoint that it began under."""
-        if turn.unstored or await self._store.trail(turn.scope):
+        """What a parent or a fork has made or moved is on that one's trail, and must come onto this one."""
+        if turn.unstored:
             return
-        await self.remember(turn, position.covered)
-        if position.hidden and (old := await self._store.trail(turn.scope)):
-            await self._lead_to(turn, position.hidden[-1].start, old)
+        history, trail = turn.history, await self._store.trail(turn.scope)
+        if not trail or history.fingerprint(position.covered) not in trail.prints:
+            await self.remember(turn, position.covered)
+            trail = await self._store.trail(turn.scope) if position.hidden else None
+        if trail and position.hidden:
+            end = position.hidden[-1].start
+            if history.fingerprint(end) not in trail.prints:
+                await self._lead_to(turn, end, trail)
 
     async def follow(self, turn: Turn, found: Found) -> bool:
         """Returns whether the store may now have more for this history than `found`."""

@@ -56,7 +56,7 @@ class Learner:
         )
         if turn.scope.family:
             self._store.keep_mark(turn.scope, mark, position.last)
-        if position.checkpoint and not (position.last and position.last.conversation == mark.conversation):
+        if position.checkpoint and not (position.mark and position.mark.conversation == mark.conversation):
             await self._matcher.follower.inherit(turn, position)
         if history.outline.last_opaque >= 0 or not position.last:
             for item_id, size in _output_sizes(reply.output, usage):

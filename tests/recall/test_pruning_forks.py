@@ -1,0 +1,44 @@
+"""A fork and its parent prune alike, so each finds checkpoints that the other has moved."""
+
+import copy
+
+import pytest
+
+from tests.recall.client import Client
+from tests.recall.model import recall, recalled
+from tests.standin.items import function_call
+from tests.support.agent import post
+
+PARENT, FORK = {"thread-id": "parent"}, {"thread-id": "fork"}
+
+
+@pytest.mark.parametrize("mover", ["before the fork's request", "after the fork's first request"])
+async def test_a_fork_keeps_hidden_steps_under_a_checkpoint_that_its_parent_moved(
+    start, provider, model, mover
+):
+    rig = await start()
+    async with Client(rig, "plain") as client:
+        client.headers = PARENT
+        await client.forget()
+        await client.step()
+        model.then([recall()], [function_call("read")])
+        await client.step()
+        *early, uncovered = [item for item in client.history if "output" in item]
+        client.headers = FORK
+        if is_parent_first := mover.startswith("before"):
+            await client.step()
+
+        for result in early[:-1]:
+            result["output"] = "[Cleared]"
+        parents = copy.deepcopy(client.request())
+        parents["input"][-1]["output"] = "The parent's own result."
+        if not is_parent_first:
+            await client.step()
+        await post(rig.url, headers=PARENT, **parents)
+        await client.step()
+        assert len(recalled(provider.client_calls[-1])) == 1
+
+        uncovered["output"] = "[Cleared]"
+        await client.step()
+    assert len(recalled(provider.client_calls[-1])) == 1
+    assert await rig.compactions() == 1
