@@ -5,6 +5,7 @@ import os
 import time
 
 import pytest
+from msgspec.structs import replace
 
 from proxy.compaction.records import Mark
 from proxy.store.accounts import TOTALS, Event
@@ -189,6 +190,14 @@ class CheckpointContract:
             await write()
             assert (await store.checkpoints.find(scope(), edited)).mark == mark_at(4)
         assert (await finding).mark == mark_at(4)
+
+    @pytest.mark.parametrize(("hours", "is_kept"), [(23, True), (25, False)])
+    async def test_a_process_forgets_a_mark_after_a_day(self, site, hours, is_kept):
+        checkpoints = (await site.replica()).checkpoints
+        checkpoints.keep_mark(scope(), mark_at(4), None)
+        checkpoints.keep_mark(scope(1), replace(mark_at(4, of=scope(1)), time=hours * 3600), None)
+        found = await checkpoints.find(scope(2), prints(6))  # Under another label, only memory has it.
+        assert found.mark == (mark_at(4) if is_kept else None)
 
 
 class RecordContract:
