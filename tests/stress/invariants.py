@@ -270,7 +270,8 @@ class Judge:
             self.require(is_own, PRIVATE, "a handoff of another tenant or conversation was sent", attempt)
             if is_own:
                 self.require(not handoff.is_spoiled, PERSISTED, "a failed call's handoff was used", attempt)
-                self.require(handoff.knows <= held, LIVE, "a handoff knows of undone work", attempt)
+                undone = handoff.knows - held
+                self.require(not undone, LIVE, f"a handoff knows of undone work: {undone}", attempt)
 
     def _extends(self, attempt, call, handoffs, trail):
         """Each input extends the one before, unless a compaction built on that one or freed tokens."""
