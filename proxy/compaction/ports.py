@@ -68,7 +68,7 @@ class Turn(Struct):
     may_trim: bool = False  # if the provider takes the tool
     is_parting: bool = False  # the client is about to replace its history with a compaction of its own
     refused: tuple[Feature, ...] = ()  # what we had added to the earlier tries that were refused
-    was_followed: bool = False  # its history has been compared with that of the newest checkpoint
+    was_followed: bool = False  # its history needs no more comparing with that of the newest checkpoint
     has_lost_checkpoint: bool = False  # to an edit that this request is the first to show
     is_guessing: bool = False  # that a vague refusal was an overflow
     unstored: Checkpoint | None = None  # made for this request alone, since no other could match it

@@ -3,12 +3,13 @@
 import copy
 import json
 import os
+import re
 
 import pytest
 
 from tests.server.support import assert_clean, conversations
 from tests.standin.items import assistant_message, function_call, reasoning
-from tests.support.agent import Agent, call, post, user, words
+from tests.support.agent import Agent, call, post, user, words, worked_history
 from tests.support.serving import local_proxy
 
 
@@ -113,6 +114,21 @@ async def test_a_resent_history_is_recorded_as_the_client_spells_it_and_not_as_i
         await agent.step()
         assert provider.client_calls[-1].input[0] == rules
     assert "compacted" in [result.action for result in agent.results[-15:]] and not provider.rejections
+
+
+async def test_a_fetched_chain_that_was_masked_is_not_taken_for_a_pruned_history(provider):
+    """Its masks may hide an edit, which the summary would undo."""
+    history, label = worked_history(15), {"thread-id": "one"}
+    async with local_proxy(provider.url, context_window=8000, strategy="summary") as proxy:
+        await post(proxy.url, headers=label, input=history)
+        summary = re.search(r"Summary \d+:", json.dumps(provider.client_calls[-1].input))[0]
+        masked = [item | {"output": "[Masked]"} if "output" in item else item for item in history]
+        previous_id, seen = (await post(provider.url, input=masked)).json["id"], len(provider.calls)
+        label["x-compaction"] = "now"
+        await post(proxy.url, headers=label, previous_response_id=previous_id, input=[user("Go on.")])
+    later = provider.calls[seen:]
+    assert any(call.path.endswith("/input_items") for call in later)
+    assert not any(summary in json.dumps(call.input) for call in later)
 
 
 async def test_a_chain_from_before_the_proxy_that_is_already_full(provider, proxy):
