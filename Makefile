@@ -26,7 +26,7 @@ check: $(READY)
 bench: $(READY)
 	$(BIN)/python -m tests.bench $(ARGS)
 
-# Without bytecode, which uv leaves out and PYTHONDONTWRITEBYTECODE never adds, each start takes twice as long.
+# Without bytecode, which uv leaves out and PYTHONDONTWRITEBYTECODE never adds, each start is much slower.
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q uv
