@@ -1,13 +1,33 @@
 """An item as planning sees it: its bytes, its class and its size."""
 
 from collections.abc import Callable
+from typing import Any, TypedDict, cast
 
 from msgspec import Struct
+from msgspec.json import Decoder
 
 from proxy.history.tokens import Size, count_text, measure_item
 from proxy.responses import wire
 from proxy.responses.items import WRAPPERS, Kind, caller_key, classify, pair_key, type_of
 from proxy.responses.wire import Json, as_text
+
+# All that `_describing` reads.
+_Labels = TypedDict(
+    "_Labels",
+    {
+        "type": Any,
+        "role": Any,
+        "id": Any,
+        "name": Any,
+        "call_id": Any,
+        "approval_request_id": Any,
+        "caller": Any,
+        "async": Any,
+    },
+    total=False,
+)
+_LABELS = Decoder(_Labels)
+_BRACE = ord("{")
 
 
 class Item(Struct, eq=False, gc=False):
@@ -27,17 +47,21 @@ class Item(Struct, eq=False, gc=False):
     is_whole: bool = True  # it says all that the original does
 
     @classmethod
-    def read(cls, raw: wire.Bytes, wrappers: tuple[str, ...] = WRAPPERS, size: Size | None = None) -> "Item":
-        return cls._describing(wire.as_object(wire.loads(raw)), raw, wrappers, size)
+    def read(cls, raw: wire.Bytes, wrappers: tuple[str, ...] = WRAPPERS) -> "Item":
+        value = wire.as_object(wire.loads(raw))
+        return cls._describing(value, raw, classify(value, wrappers), measure_item(value))
 
     @classmethod
-    def _describing(
-        cls, value: Json, raw: wire.Bytes, wrappers: tuple[str, ...], size: Size | None
-    ) -> "Item":
-        size = size or measure_item(value)
+    def known(cls, raw: wire.Bytes, kind: Kind, size: Size) -> "Item":
+        """With its class and size given, its bulk need not be decoded."""
+        labels = cast(Json, wire.decode(raw, _LABELS)) if raw[0] == _BRACE else {}
+        return cls._describing(labels, raw, kind, size)
+
+    @classmethod
+    def _describing(cls, value: Json, raw: wire.Bytes, kind: Kind, size: Size) -> "Item":
         return cls(
             raw=raw,
-            kind=classify(value, wrappers),
+            kind=kind,
             type=type_of(value),
             id=as_text(value.get("id")),
             name=as_text(value.get("name")),
@@ -52,15 +76,15 @@ class Item(Struct, eq=False, gc=False):
 
     @classmethod
     def of(cls, value: Json) -> "Item":
-        return cls._describing(value, wire.dumps(value), WRAPPERS, None)
+        return cls._describing(value, wire.dumps(value), classify(value, WRAPPERS), measure_item(value))
 
     def value(self) -> Json:
         """Decoded on demand: kept, it would double the memory that a history takes."""
         return wire.as_object(wire.loads(self.raw))
 
     def changed_to(self, value: Json, count: Callable[[str], int] = count_text) -> "Item":
-        changed = Item._describing(value, wire.dumps(value), WRAPPERS, measure_item(value, count))
-        changed.kind, changed.handle, changed.is_whole = self.kind, self.handle, False
+        changed = Item._describing(value, wire.dumps(value), self.kind, measure_item(value, count))
+        changed.handle, changed.is_whole = self.handle, False
         return changed
 
 

@@ -67,7 +67,7 @@ class Memo:
         if not body.ends or body.text("previous_response_id") or not (offset := _round_down(body.ends[-1])):
             return history, None
         digest = self._digest(data, body.ends[-1], known.digest if known else b"")
-        memory = 1200 + 29 * len(body.ends) + 200 * len(body.fields) + len(digest)
+        memory = 1200 + 33 * len(body.ends) + 200 * len(body.fields) + len(digest)
         landmark = _landmark(data, offset, tenant_key, hint)
         return history, _Branch(landmark, body.ends[-1], digest, body.prefix(), history.outline, memory)
 

@@ -11,13 +11,17 @@ from msgspec import Struct
 
 from proxy.history import fingerprint
 from proxy.history.fingerprint import SIZE
+from proxy.history.item import Item
 from proxy.history.sampling import sampled_sizes
 from proxy.history.tokens import Size, measure_item
+from proxy.history.traits import traits_of
 from proxy.responses import wire
 from proxy.responses.body import Body
 from proxy.responses.items import RECALL_TOOL, Kind, classify, is_media, names_recall, type_of
 from proxy.responses.wire import Json
 
+_RESULT = Kind.RESULT
+_KINDS = {int(kind): kind for kind in Kind}
 _START = bytes(SIZE)
 _UNCOUNTED = array("I", [0])
 _RECALL_TOOL = RECALL_TOOL.encode()
@@ -38,10 +42,11 @@ class Outline(Struct, frozen=True):
     has_tools: bool = False  # an item declares any
     # Filled in as items of plain text are counted, so that a later request need not. 0 is unknown.
     tokens: "array[int]" = msgspec.field(default_factory=lambda: array("I"))
+    traits: "array[int]" = msgspec.field(default_factory=lambda: array("I"))  # two for each result
 
     def extended(self, body: Body, wrappers: tuple[str, ...]) -> "Outline":
         """The outline of `body`, whose first items are the ones outlined here."""
-        kinds, prints = bytearray(), bytearray()
+        kinds, prints, traits = bytearray(), bytearray(), array("I")
         leading, leading_digest, last_opaque = self.leading, self.leading_digest, self.last_opaque
         state = self.prints[-SIZE:] or _START
         has_own_recall, has_tools = self.has_own_recall, self.has_tools
@@ -50,6 +55,8 @@ class Outline(Struct, frozen=True):
             item = wire.as_object(value)
             kind = classify(item, wrappers)
             kinds.append(kind)
+            if kind is _RESULT:
+                traits.extend(traits_of(item))
             if _is_opaque(item):
                 last_opaque = index
             if tools := item.get("tools"):
@@ -71,6 +78,7 @@ class Outline(Struct, frozen=True):
             has_own_recall,
             has_tools,
             self.tokens + _UNCOUNTED * len(kinds),
+            self.traits + traits,
         )
 
 
@@ -130,6 +138,9 @@ class History:
 
     def value(self, index: int) -> Json:
         return wire.as_object(wire.loads(self.body.item(index)))
+
+    def item(self, index: int) -> Item:
+        return Item.known(self.body.item(index), _KINDS[self.outline.kinds[index]], self.size(index))
 
     def size(self, index: int) -> Size:
         """Tokenizes an item once, for the count of a request, its compaction and those that follow."""

@@ -18,10 +18,10 @@ def replacement_of(
     indexes = {handle: index for index, handle in enumerate(handles) if handle}
     origins = chain(checkpoint.origins, repeat(0))  # Format 1 may have none.
     for raw, origin in zip(wire.split(checkpoint.replacement), origins, strict=False):
-        size = None
-        if history and origin in indexes and bytes(history.body.item(indexes[origin])) == bytes(raw):
-            size = history.size(indexes[origin])
-        items.append(item := Item.read(raw, wrappers, size))
+        if history and origin in indexes and bytes(history.body.item(indexes[origin])) == raw:
+            items.append(item := history.item(indexes[origin]))
+        else:
+            items.append(item := Item.read(raw, wrappers))
         item.handle, item.is_whole = abs(origin), origin >= 0
     return items
 
@@ -43,7 +43,7 @@ def items_from(
     handles, items, hidden_end = handles_of(history), [], 0
 
     def clients(first: int, last: int) -> list[Item]:
-        read = [Item.read(history.body.item(i), wrappers, history.size(i)) for i in range(first, last)]
+        read = [history.item(index) for index in range(first, last)]
         for item, handle in zip(read, handles[first:last], strict=True):
             item.handle = handle
         return read

@@ -52,12 +52,15 @@ _HERE_DOCUMENT = re.compile(r"<<-? ?[\"']?\w+.*\n")
 
 
 def paths_named_by(call: Item) -> list[str]:
-    return list(uses_in(call))
+    paths: list[str] = []
+    for name, text in _strings_of(call):
+        patched = _patched_by(text)
+        paths += filter(_fits_a_line, patched) if patched else _paths_in_argument(name, text)
+    return list(dict.fromkeys(paths))
 
 
 def uses_in(call: Item) -> dict[str, str]:
-    value = call.value()
-    strings = _strings([_arguments(value[name]) for name in _ARGUMENT_FIELDS if name in value])
+    strings = _strings_of(call)
     is_writer = _is_writer(call, strings)
     # A command may come as a list of its words.
     written = _written_by(" ".join([text for name, text in strings if name in _COMMAND_ARGUMENTS]))
@@ -101,9 +104,10 @@ def _arguments(value: Any) -> Any:
     return (wire.load_object(value.encode()) or value) if isinstance(value, str) else value
 
 
-def _strings(value: Any) -> list[tuple[str, str]]:
+def _strings_of(call: Item) -> list[tuple[str, str]]:
     """Each with the name of its argument. Not recursive: a model can nest arguments to any depth."""
-    pending, strings = [("", value)], []
+    fields, strings = call.value(), []
+    pending = [("", _arguments(fields[name])) for name in reversed(_ARGUMENT_FIELDS) if name in fields]
     while pending:
         name, value = pending.pop()
         if isinstance(value, str):

@@ -61,7 +61,7 @@ def _deals(now: Situation, draft: Draft) -> Iterator[tuple[int, Deal]]:
     items, ages = draft.items, draft.ages
     cached = [item.tokens if age else 0 for item, age in zip(draft.trimmed(), ages, strict=True)]
     before = [0, *accumulate(cached)]
-    stops = [0, *(index + 1 for index in breakpoints.live(items))]
+    stops = [0, *(index + 1 for index in (() if now.cache.hits_any_prefix else breakpoints.live(items)))]
     deal, since_cut = Deal(reasoning=_reasoning_in_play(draft)), now.calls - now.past.calls
     for start in reversed(draft.pointers):
         freed = items[start].tokens - draft.pointers[start].tokens

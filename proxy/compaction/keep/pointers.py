@@ -30,6 +30,7 @@ _BOILERPLATE = re.compile(
     r"(?:Command|Chunk ID|Wall time|Original token count|Total output lines):|Output:$|Exit code: 0$"
     r"|Process (?:exited with code 0$|running with)|Script completed|\*\*\* Begin Patch|</?\w+>$|```|#!/"
 )
+_LINE = re.compile(r"(.{0,1000}).*\n?")
 _LINE_NUMBER = re.compile(r"^L?\d+(?:\t|[:|→] ?)\s*")
 _WORD = re.compile(r"\w\w")
 
@@ -74,8 +75,8 @@ def _preview(text: str) -> str:
     """Quoted and escaped, so that it reads as data and can close nothing."""
     if text.startswith('{"output":'):  # A shell's result, wrapped with its exit code.
         text = as_text(wire.load_object(text.encode(errors="replace")).get("output")) or text
-    for whole in islice(text.split("\n", _PREVIEW_LINES), _PREVIEW_LINES):
-        line = " ".join(_LINE_NUMBER.sub("", whole[:1000].strip()).split())
+    for whole in islice(_LINE.finditer(text), _PREVIEW_LINES):
+        line = " ".join(_LINE_NUMBER.sub("", whole[1].strip()).split())
         if _WORD.search(line) and not _BOILERPLATE.match(line):
             if len(line) > _PREVIEW_CHARACTERS:
                 # The end of a line is often the name of a file.

@@ -96,9 +96,7 @@ def read_scene(
     """
     base, hidden = (None, ()) if is_afresh else (position.checkpoint, position.hidden)
     start = position.covered if base else history.outline.leading
-    leading = [
-        Item.read(history.body.item(i), wrappers, history.size(i)) for i in range(history.outline.leading)
-    ]
+    leading = [history.item(index) for index in range(history.outline.leading)]
     items = replacement_of(base, wrappers, history) if base else []
     inherited = len(items)
     history.sample_sizes(start)

@@ -72,7 +72,7 @@ def _without_hidden_steps(items: list[Item]) -> list[Item]:
 
 
 def _original(pointer: Item, history: History, index: int) -> Item:
-    item = Item.read(history.body.item(index), size=history.size(index))
+    item = history.item(index)
     item.handle, item.kind = pointer.handle, pointer.kind
     return item if pointer.id else cuts.without_id(item)
 

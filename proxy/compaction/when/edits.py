@@ -1,7 +1,6 @@
 """How a history differs from the one that a checkpoint was made for. All of it parses, so use a thread."""
 
 import re
-import zlib
 from dataclasses import dataclass, field
 
 import msgspec
@@ -11,11 +10,12 @@ from proxy.compaction.records import Edit, Habits, Trail
 from proxy.history import fingerprint
 from proxy.history.fingerprint import SIZE
 from proxy.history.outline import History
+from proxy.history.traits import traits_of
 from proxy.responses import wire
-from proxy.responses.items import FROM_MODEL, Kind, is_media, is_reminder_text, pair_key, text_of, type_of
+from proxy.responses.items import FROM_MODEL, Kind, is_media, is_reminder_text, pair_key, text_of
 from proxy.responses.wire import Json, as_list
 
-_MEDIA_WEIGHT = 7000  # in characters, about what an image costs
+_RESULT = Kind.RESULT
 _MOST_UNSETTLED = 40
 _APPENDIX_START = re.compile(r"\n+|<(?=\w)")
 _LONGEST_APPENDIX = 20_000  # characters
@@ -43,9 +43,11 @@ def trail_of(history: History, covered: int, habits: Habits) -> Trail:
     kinds, numbered = history.outline.kinds, list(enumerate(indexes_of(history), 1))
     message = next((each for each in reversed(numbered) if kinds[each[1]] == Kind.USER), None)
     within = [(handle, index) for handle, index in numbered if index < covered]
+    results = (handle for handle, index in within if kinds[index] == _RESULT)
+    traits = history.outline.traits
     return Trail(
         prints=b"".join(history.fingerprint(index + 1) for _, index in within),
-        results={h: _traits(history.value(index)) for h, index in within if kinds[index] == Kind.RESULT},
+        results=dict(zip(results, zip(traits[::2], traits[1::2], strict=True), strict=False)),
         length=len(numbered),
         newest_step=next((h for h, index in reversed(numbered) if kinds[index] in FROM_MODEL), 0),
         newest_message=message[0] if message else 0,
@@ -71,7 +73,7 @@ def compare(trail: Trail, history: History, *, follows_pruning: bool) -> Compari
             found.lost[handle] = 0
         else:
             item, old = history.value(index), trail.results.get(handle)
-            call, weight = _traits(item)
+            call, weight = traits_of(item)
             if not (follows_pruning and old and old[0] == call and index < answered):
                 found.edit = _edit_at(history, handle, index)
                 break
@@ -131,15 +133,6 @@ def _stems(message: Json) -> dict[bytes, bool]:
 def _stem(message: Json, text: str) -> bytes:
     media = sum(map(is_media, as_list(message.get("content"))))
     return blake3(wire.canonical([text.rstrip(), media])).digest(8)
-
-
-def _traits(result: Json) -> tuple[int, int]:
-    output = result.get("output")
-    call = zlib.crc32(f"{type_of(result)} {pair_key(result)}".encode(errors="replace"))
-    if isinstance(output, str) and "content" not in result:
-        return call, len(output)
-    media = sum(map(is_media, output if isinstance(output, list) else [output]))
-    return call, len(text_of(result)) + media * _MEDIA_WEIGHT
 
 
 def _edit_at(history: History, handle: int, index: int) -> Edit:
