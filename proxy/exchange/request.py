@@ -72,6 +72,8 @@ class Request(Struct, frozen=True):
             arrival.clock,
             caller.tenant_name and as_label(caller.tenant_name),
         )
+        # A chain only grows. What it lacks was masked in a provider's copy, and that may hide an edit.
+        turn.was_followed = bool(resolved.previous_id)
         turn.is_parting = arrival.visit.route == "compact" or history.asks_for_compaction
         turn.may_recall = policy.recall and not turn.is_parting and _suits_recall(resolved)
         turn.may_trim = turn.may_recall and _wants_trims(policy, history)

@@ -8,6 +8,7 @@ import re
 import pytest
 
 from tests.server.support import assert_clean, conversations
+from tests.standin import Fault
 from tests.standin.items import assistant_message, function_call, reasoning
 from tests.support.agent import Agent, call, post, user, words, worked_history
 from tests.support.serving import local_proxy
@@ -116,7 +117,10 @@ async def test_a_resent_history_is_recorded_as_the_client_spells_it_and_not_as_i
     assert "compacted" in [result.action for result in agent.results[-15:]] and not provider.rejections
 
 
-async def test_a_fetched_chain_that_was_masked_is_not_taken_for_a_pruned_history(provider):
+@pytest.mark.parametrize("does_summarizer_fail", [False, True])
+async def test_a_fetched_chain_that_was_masked_is_not_taken_for_a_pruned_history(
+    provider, does_summarizer_fail
+):
     """Its masks may hide an edit, which the summary would undo."""
     history, label = worked_history(15), {"thread-id": "one"}
     async with local_proxy(provider.url, context_window=8000, strategy="summary") as proxy:
@@ -125,7 +129,11 @@ async def test_a_fetched_chain_that_was_masked_is_not_taken_for_a_pruned_history
         masked = [item | {"output": "[Masked]"} if "output" in item else item for item in history]
         previous_id, seen = (await post(provider.url, input=masked)).json["id"], len(provider.calls)
         label["x-compaction"] = "now"
-        await post(proxy.url, headers=label, previous_response_id=previous_id, input=[user("Go on.")])
+        provider.faults = [Fault("status", on="side", status=400, times=99)] * does_summarizer_fail
+        first = await post(proxy.url, headers=label, previous_response_id=previous_id, input=[user("Go on.")])
+        del label["x-compaction"]
+        for text in ("Left.", "Right."):  # These build on our record of what was fetched.
+            await post(proxy.url, headers=label, previous_response_id=first.json["id"], input=[user(text)])
     later = provider.calls[seen:]
     assert any(call.path.endswith("/input_items") for call in later)
     assert not any(summary in json.dumps(call.input) for call in later)

@@ -88,8 +88,6 @@ class HeldHistory:
             return None
         resolved = await self.resolver.resolve(arrival.caller, arrival.sent, None, arrival.steering, chain)
         whole = replace(Request.of(arrival, resolved), asked=request.asked, refusals=request.refusals)
-        # What the provider's copy lacks is not the client's pruning, and may hide an edit.
-        whole.turn.was_followed = True
         return whole if resolved.is_whole else None
 
     async def _asking_the_provider(self, request: Request, plan: Plan, has_overflowed: bool) -> Attempt:
