@@ -1,6 +1,7 @@
 """A recall on every way in: the client sees one response, and the provider one growing history."""
 
 import json
+import re
 
 import pytest
 
@@ -8,7 +9,7 @@ from tests.compaction.rig import dumped
 from tests.recall.client import WAYS, Client
 from tests.recall.model import FACT, TOOL, declared_tools, quoting, recall, recalled, silent_reasoning
 from tests.standin.items import assistant_message, function_call, reasoning, text_of
-from tests.support.agent import call
+from tests.support.agent import call, user
 
 
 async def assert_stable(rig):
@@ -256,6 +257,25 @@ async def test_a_chain_whose_recall_was_set_aside_goes_on_when_its_record_is_los
         client.rig = await start(strategy="mask")  # with a store of its own
         await client.run(20)
         assert b"[Set aside again.]" not in provider.client_calls[-1].raw
+
+
+@pytest.mark.parametrize("strategy", ["mask", "summary"])
+async def test_a_fetched_chain_keeps_no_handle_that_would_now_read_another_item(
+    start, provider, model, strategy
+):
+    def handles_in(call, end=None):
+        return re.findall(r"\[#\d+ set aside|\" \(#\d+\)", "\n".join(map(text_of, call.input[:end])))
+
+    commit = user('Revert "Tidy up" (#7)\nand say why.')
+    async with Client(await start(strategy=strategy), "streamed chain") as client:
+        model.then([function_call("read", path="src/app.py")])
+        await client.forget()
+        assert handles_in(provider.client_calls[-1])
+        client.new.append(commit)
+        await client.step()
+        client.rig, client.headers = await start(), {"x-compaction": "now"}  # with a store of its own
+        await client.step()
+    assert handles_in(provider.side_calls[-1], end=-1) == ['" (#7)']
 
 
 async def test_a_lost_chain_that_had_the_tool_leaks_nothing_once_recall_is_off(start, provider, model):

@@ -13,10 +13,13 @@ from proxy.history import cuts
 from proxy.history.handles import handles_of
 from proxy.history.item import Item, run_of, total
 from proxy.history.outline import History
-from proxy.responses.items import RECALL_TOOL, Kind
+from proxy.responses import wire
+from proxy.responses.items import RECALL_TOOL, Kind, classify
+from proxy.responses.wire import Json
 
 _OFFER = prompts.RECALL_OFFER.encode()
-_HANDLE = re.compile(rb"(?<=\[)#\d+ (?=set aside|clipped)| \(#\d+\)(?=\\n)")
+_HANDLE_IN_POINTER = re.compile(rb"#(?<=\[#)\d+ (?=set aside|clipped)")
+_HANDLE = re.compile(_HANDLE_IN_POINTER.pattern + rb"| \(#\d+\)(?=\\n)")  # also in a list of files
 
 
 def withdrawn(
@@ -59,6 +62,12 @@ def without_breakpoints(checkpoint: Checkpoint, wrappers: tuple[str, ...]) -> Ch
         tally=tally and msgspec.structs.replace(tally, has_breakpoint=False),
         has_breakpoints=False,
     )
+
+
+def without_handles(item: Json) -> bytes:
+    """Of a provider's copy of a history, in which a handle would name another item."""
+    is_ours = classify(item, ()) in (Kind.SUMMARY, Kind.NOTICE)
+    return (_HANDLE if is_ours else _HANDLE_IN_POINTER).sub(b"", wire.dumps(item))
 
 
 def _without_hidden_steps(items: list[Item]) -> list[Item]:

@@ -5,6 +5,7 @@ from urllib.parse import quote
 
 from cachetools import TTLCache
 
+from proxy.compaction.keep.withdrawing import without_handles
 from proxy.compaction.ports import Turn
 from proxy.compaction.prompts import RECALL_OFFER
 from proxy.exchange.ports import Upstream
@@ -47,7 +48,8 @@ class Fetcher:
         is_our_tool = not turn.history.has_own_recall
         ours = without_trace(items, RECALL_OFFER, is_input=True) if is_our_tool else items
         is_cut_short = is_our_tool and ends_in_recall(items)
-        run = wire.join(map(wire.dumps, ours + (_lost_calls(ours, turn.history) if is_cut_short else [])))
+        lost_calls = _lost_calls(ours, turn.history) if is_cut_short else []
+        run = wire.join(map(without_handles if is_our_tool else wire.dumps, ours + lost_calls))
         if not 0 < len(run) <= self._max_bytes:
             self._unfetchable[turn.scope.conversation] = True
             return None
