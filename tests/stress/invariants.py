@@ -283,8 +283,9 @@ class Judge:
         digests, tokens = call.digests[1:], count_tokens(call.input[1:])
         is_extension = digests == expected
         if trail and (joined := _after_recall(attempt, before)):
-            stem, hidden_tokens, tail = joined
-            is_extension = digests[: len(stem)] == stem and digests[len(digests) - len(tail) :] == tail
+            stems, hidden_tokens, tail = joined
+            has_stem = any(digests[: len(stem)] == stem for stem in stems)
+            is_extension = has_stem and digests[len(digests) - len(tail) :] == tail
             would_be += hidden_tokens
         now = Trail(len(history), digests, tokens, handoffs, before.earlier | handoffs, False, attempt.began)
         now.is_first_use = bool(handoffs - before.earlier)
@@ -318,7 +319,9 @@ def _after_recall(attempt, before):
             first, last = earlier.hops[0], earlier.hops[-1]
             stem = last.digests[1:] + [measure_item(item)[0] for item in last.output]
             hidden = count_tokens(last.input + last.output) - count_tokens(first.input)
-            return stem, hidden, [measure_item(item)[0] for item in attempt.history[at:]]
+            # Its twin may have been sent under a newer checkpoint, and so be the input to extend.
+            stems = [stem, before.digests + stem[len(first.digests) - 1 :]]
+            return stems, hidden, [measure_item(item)[0] for item in attempt.history[at:]]
     return None
 
 
