@@ -4,11 +4,17 @@ Through aiohttp it would be copied three times, which costs more than all else t
 """
 
 import asyncio
+import ctypes
 import io
 
 from aiohttp import web
 from aiohttp.http import HttpRequestParser
 from aiohttp.web_protocol import MAX_MSG_QUEUE_SIZE, RequestPayloadError
+
+# Zeroing a body's memory costs as much as filling it. No body leaves here unless all of it was written.
+_unfilled = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 def can_land(request: web.BaseRequest) -> bool:
@@ -19,7 +25,7 @@ def can_land(request: web.BaseRequest) -> bool:
 
 async def land(request: web.BaseRequest, begun: list[bytes], length: int) -> bytes:
     """The whole body, of which `begun` has been taken from `request.content`."""
-    body = io.BytesIO(bytes(length))  # It lends its buffer, and then hands it over with no copy.
+    body = io.BytesIO(_unfilled(None, length))  # It lends its buffer, and then hands it over with no copy.
     body.writelines([*begun, request.content.read_nowait()])
     begun.clear()
     landing = _Landing(request, body.getbuffer()[body.tell() :])
