@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 
 import msgspec
 from blake3 import blake3
@@ -27,6 +28,7 @@ _UNCOUNTED = array("I", [0])
 _RECALL_TOOL = RECALL_TOOL.encode()
 _CONTEXT_FIELDS = ("instructions", "tools", "text")
 _SAMPLED_FROM_BYTES = 2 << 20
+_LEAST_ATTACHMENT_BYTES = 4096
 # The newest items, up to either of these, are likely to stay in view and so are counted exactly.
 _NEWEST_BYTES, _NEWEST_ITEMS = 256 << 10, 100
 
@@ -155,13 +157,23 @@ class History:
         """If very much from `start` on is to be counted, size its old calls and results from samples."""
         if len(self.body.run(start)) < _SAMPLED_FROM_BYTES:
             return
-        ends, kinds, sizes = self.body.ends, self.outline.kinds, self._sizes
-        old = range(
-            max(1, start), max(bisect_left(ends, ends[-1] - _NEWEST_BYTES), len(ends) - _NEWEST_ITEMS)
+        ends, kinds, sizes, last_opaque = (
+            self.body.ends,
+            self.outline.kinds,
+            self._sizes,
+            self.outline.last_opaque,
         )
+        lengths = {index: ends[index] - ends[index - 1] for index in range(max(1, start), len(ends))}
+        for index in range(max(1, start), last_opaque + 1):  # An attachment's bytes are not tokenized.
+            if lengths[index] > _LEAST_ATTACHMENT_BYTES and _is_opaque(self.value(index)):
+                del lengths[index]
+        from_the_end = [0, *accumulate(reversed(lengths.values()))]
+        if from_the_end[-1] < _SAMPLED_FROM_BYTES:
+            return
+        old = list(lengths)[: -min(bisect_left(from_the_end, _NEWEST_BYTES), _NEWEST_ITEMS)]
         for kind in (Kind.CALL, Kind.RESULT):
-            lengths = {i: ends[i] - ends[i - 1] for i in old if kinds[i] == kind and i not in sizes}
-            sizes.update(sampled_sizes(lengths, self.value, self.outline.last_opaque))
+            unsized = {index: lengths[index] for index in old if kinds[index] == kind and index not in sizes}
+            sizes.update(sampled_sizes(unsized, self.value, last_opaque))
 
     def context_bytes(self) -> int:
         return self._context[0]

@@ -4,6 +4,8 @@ Over many items they are meant to err low, so that no saving is overstated.
 """
 
 import math
+import zlib
+from collections import defaultdict
 from collections.abc import Callable
 
 from proxy.history.tokens import ITEM_OVERHEAD, Size, count_text, measure_item
@@ -17,16 +19,26 @@ _ALIKE_BYTES, _ALIKE_COUNTED = 200, 200
 
 
 def sampled_sizes(lengths: dict[int, int], value: Callable[[int], Json], last_opaque: int) -> dict[int, Size]:
-    """`lengths` has each item's bytes, by index. Small neighbours share one rate of tokens to bytes."""
-    small = [index for index, length in lengths.items() if length < _POOLED_BYTES and index > last_opaque]
+    """`lengths` has each item's bytes, by index. Small ones share a rate of tokens to bytes."""
     sizes: dict[int, Size] = {}
-    for at in range(0, len(small), _POOL):
-        pool = small[at : at + _POOL]
+    for pool in _pools(
+        {i: length for i, length in lengths.items() if length < _POOLED_BYTES and i > last_opaque}
+    ):
         drawn = pool[::_POOL_SPACING]
         tokens = [measure_item(value(index), _sample).tokens - ITEM_OVERHEAD for index in drawn]
         rate = _low_rate(tokens, [lengths[index] for index in drawn])
         sizes |= {index: Size(ITEM_OVERHEAD + int(lengths[index] * rate)) for index in pool}
     return sizes | {index: measure_item(value(index), _sample) for index in lengths if index not in sizes}
+
+
+def _pools(lengths: dict[int, int]) -> list[list[int]]:
+    """Only full ones, of like length: a short item is mostly envelope, and says nothing of a long one."""
+    by_length = defaultdict[int, list[int]](list)
+    for index, length in lengths.items():
+        by_length[length.bit_length()].append(index)
+    return [
+        alike[at - _POOL : at] for alike in by_length.values() for at in range(_POOL, len(alike) + 1, _POOL)
+    ]
 
 
 def _low_rate(tokens: list[int], lengths: list[int]) -> float:
@@ -42,8 +54,8 @@ def _sample(text: str) -> int:
         return count_text(text)
     samples = max(1, len(text) // _SAMPLE_SPACING)
     stride = len(text) // samples
-    # Not always the middle: results of one tool tend to share a layout.
-    starts = range(len(text) * 31 % (stride - _SAMPLE_CHARACTERS), samples * stride, stride)
+    # Not always the same place: results of one tool tend to share a layout, and even a length.
+    starts = range(zlib.crc32(text.encode()) % (stride - _SAMPLE_CHARACTERS), samples * stride, stride)
     # Each cut may split a token in two.
     counted = count_text("".join([text[at : at + _SAMPLE_CHARACTERS] for at in starts])) - samples
     return max(1, int(counted * _CAUTION * len(text) / (samples * _SAMPLE_CHARACTERS)))
