@@ -27,6 +27,11 @@ class Bounded(Generic[K, V]):
         self._entries.move_to_end(key)
         return entry[0]
 
+    def peek(self, key: K) -> V | None:
+        """It changes nothing, so it alone is safe on another thread."""
+        entry = self._entries.get(key)
+        return entry[0] if entry and entry[1] > monotonic() else None
+
     def __contains__(self, key: K) -> bool:
         return key in self._entries and self.get(key) is not None
 

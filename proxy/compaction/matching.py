@@ -90,7 +90,7 @@ class Matcher:
         return await asyncio.to_thread(count_request, turn.history, position, partial(self.size_of, turn))
 
     def size_of(self, turn: Turn, item_id: str) -> int | None:
-        return self.output_sizes.get((turn.scope.tenant, item_id))
+        return self.output_sizes.peek((turn.scope.tenant, item_id))
 
     async def _position(self, turn: Turn, found: Found) -> Position:
         checkpoint, offer, takes_breakpoints = in_force(turn, found), None, None
