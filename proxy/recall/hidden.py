@@ -17,8 +17,8 @@ def is_recall(item: Json) -> bool:
 
 def ends_in_recall(items: list[Json]) -> bool:
     """Whether a recall among them has no result."""
-    answered = {pair_key(item) for item in items if type_of(item) == "function_call_output"}
-    return any(is_recall(item) and pair_key(item) not in answered for item in items)
+    newest = {pair_key(i): i for i in items if is_recall(i) or type_of(i) == "function_call_output"}
+    return any(map(is_recall, newest.values()))
 
 
 def result_for(call_id: str, output: str | list[Json]) -> Json:
@@ -61,18 +61,24 @@ def _digest(item: Json) -> bytes:
 
 
 def without_trace(items: list[Json], offer: str, *, is_input: bool) -> list[Json]:
-    """A provider's list of items, less the tool's declaration, its calls, their results and our `offer`.
+    """A provider's items, oldest first, less the tool's declaration, calls and results, and our `offer`.
 
     `is_input`: it is to be sent upstream.
     """
     kept: list[Json] = []
-    recalls = {pair_key(item) for item in items if is_recall(item)} - {""}  # A client may have answered one.
+    # A client may have answered one, and some providers give every call the same id.
+    unanswered: set[str] = set()
     is_bare = False  # its response has lost its reasoning, which an id would still ask for
     for item in items:
         is_bare = is_bare and item.get("type") != "reasoning"
         while is_recall(item) and kept and kept[-1].get("type") == "reasoning":
             is_bare = bool(kept.pop())
-        if not (is_recall(item) or pair_key(item) in recalls or _is_result(item) or _is_declaration(item)):
+        if is_recall(item):
+            unanswered.add(pair_key(item))
+        elif type_of(item) == "function_call_output" and pair_key(item) in unanswered:
+            unanswered.remove(pair_key(item))
+        elif not (_is_result(item) or _is_declaration(item)):
+            unanswered.discard(pair_key(item))
             kept.append(without_id(item) if is_bare and is_input else item)
     return as_list(wire.loads(wire.dumps(kept).replace(offer.encode(), b"")))
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from proxy.history.tokens import count_field, measure_item
 from proxy.recall.answer import answer
-from proxy.recall.hidden import without_trace
+from proxy.recall.hidden import ends_in_recall, without_trace
 from proxy.recall.tool import DECLARATION
 from proxy.responses import wire
 from proxy.responses.items import message
@@ -215,3 +215,8 @@ def test_a_fetched_chain_loses_a_recall_with_its_result_even_if_the_client_wrote
     call = {"type": "function_call", "name": DECLARATION["name"], "call_id": "c", "arguments": "{}"}
     task = message("user", "Go.")
     assert without_trace([task, call, result("No such tool.")], "offer", is_input=True) == [task]
+
+
+def test_a_recall_is_not_answered_by_an_earlier_result_with_its_id():
+    call = {"type": "function_call", "name": DECLARATION["name"], "call_id": "c", "arguments": "{}"}
+    assert ends_in_recall([result("Earlier."), call]) and not ends_in_recall([call, result("Later.")])

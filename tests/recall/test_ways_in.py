@@ -259,6 +259,24 @@ async def test_a_chain_whose_recall_was_set_aside_goes_on_when_its_record_is_los
         assert b"[Set aside again.]" not in provider.client_calls[-1].raw
 
 
+@pytest.mark.parametrize("query", ["", "&order=desc", "&order=asc"])
+async def test_a_list_of_input_loses_only_the_recall_where_all_calls_have_one_id(
+    start, provider, model, query
+):
+    provider.reply = lambda call: [
+        item | {"call_id": "call_0"} if "name" in item else item for item in model(call)
+    ]
+    async with Client(rig := await start(), "stream") as client:
+        await client.forget()
+        model.then([reasoning(), recall()], [reasoning(), function_call("read")])
+        await client.step()
+        response = await client.step()
+    page = await call("GET", f"{rig.url}/responses/{response['id']}/input_items?limit=100{query}")
+    listed = page.json["data"][:: 1 if "asc" in query else -1]
+    steps = [item["type"] for item in listed[-6:]]
+    assert steps == ["reasoning", "function_call", "function_call_output"] * 2 and TOOL not in dumped(listed)
+
+
 @pytest.mark.parametrize("strategy", ["mask", "summary"])
 async def test_a_fetched_chain_keeps_no_handle_that_would_now_read_another_item(
     start, provider, model, strategy
@@ -266,7 +284,7 @@ async def test_a_fetched_chain_keeps_no_handle_that_would_now_read_another_item(
     def handles_in(call, end=None):
         return re.findall(r"\[#\d+ set aside|\" \(#\d+\)", "\n".join(map(text_of, call.input[:end])))
 
-    commit = user('Revert "Tidy up" (#7)\nand say why.')
+    commit = user('Revert "Tidy up" (#7)\nand close [#8 set aside for now] and [#9 clipped audio].')
     async with Client(await start(strategy=strategy), "streamed chain") as client:
         model.then([function_call("read", path="src/app.py")])
         await client.forget()
@@ -275,7 +293,8 @@ async def test_a_fetched_chain_keeps_no_handle_that_would_now_read_another_item(
         await client.step()
         client.rig, client.headers = await start(), {"x-compaction": "now"}  # with a store of its own
         await client.step()
-    assert handles_in(provider.side_calls[-1], end=-1) == ['" (#7)']
+    assert handles_in(provider.side_calls[-1], end=-1) == ['" (#7)', "[#8 set aside"]
+    assert text_of(commit) in map(text_of, provider.side_calls[-1].input)
 
 
 async def test_a_lost_chain_that_had_the_tool_leaks_nothing_once_recall_is_off(start, provider, model):

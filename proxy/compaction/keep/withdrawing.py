@@ -18,7 +18,9 @@ from proxy.responses.items import RECALL_TOOL, Kind, classify
 from proxy.responses.wire import Json
 
 _OFFER = prompts.RECALL_OFFER.encode()
-_HANDLE_IN_POINTER = re.compile(rb"#(?<=\[#)\d+ (?=set aside|clipped)")
+_HANDLE_IN_POINTER = re.compile(
+    rb"#(?<=\[#)\d+ (?=set aside: (?:[\d,]+ token|tool output, |an attachment\])|clipped: \d+ characters)"
+)
 _HANDLE = re.compile(_HANDLE_IN_POINTER.pattern + rb"| \(#\d+\)(?=\\n)")  # also in a list of files
 
 

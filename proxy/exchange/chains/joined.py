@@ -23,11 +23,12 @@ class Mending(Amendment):
     """Lays what the client saw over the provider's copy of one hop."""
 
     seen: Json | None = None
+    is_oldest_first: bool = False  # a list, as the client asked for it
 
     def applied_to_document(self, data: bytes) -> Sequence[Piece] | None:
         document = wire.load_object(data)
         if isinstance(document.get("data"), list):
-            return [_mended_page(document)]
+            return [_mended_page(document, self.is_oldest_first)]
         return [self.response(document)] if document else None
 
     def response(self, response: Json) -> Json:
@@ -47,21 +48,24 @@ async def mending_for(link: Link, upstream: Upstream) -> Mending:
     return Mending(seen=seen | {"output": output})
 
 
-async def page_of_input(link: Link, upstream: Upstream) -> Json:
+async def page_of_input(link: Link, upstream: Upstream, is_oldest_first: bool) -> Json:
     """The page that the client asks for, or the next that holds anything: SDKs stop at an empty one."""
     route, after = f"{route_of(link.hops[0] if link.hops else link.id)}/input_items", ""
     for _ in range(_MOST_EMPTY_PAGES):
         page = await _get(upstream, route, after)
         if not (listed := as_list(page.get("data"))):
             return page
-        if (page := _mended_page(page))["data"] or not page.get("has_more"):
+        if (page := _mended_page(page, is_oldest_first))["data"] or not page.get("has_more"):
             return page
         after = "after=" + quote(as_text(as_object(listed[-1]).get("id")), safe="")
     return {}
 
 
-def _mended_page(page: Json) -> Json:
-    items = without_trace([as_object(item) for item in page["data"]], RECALL_OFFER, is_input=False)
+def _mended_page(page: Json, is_oldest_first: bool) -> Json:
+    step = 1 if is_oldest_first else -1
+    items = without_trace([as_object(item) for item in page["data"][::step]], RECALL_OFFER, is_input=False)[
+        ::step
+    ]
     first, last = (items[0].get("id"), items[-1].get("id")) if items else (None, None)
     return page | {"data": items, "first_id": first, "last_id": last}
 

@@ -40,7 +40,7 @@ class StoredResponse(Handling):
     ) -> None:
         self._chains, self._vault, self._books, self._models = chains, vault, books, models
         self._tenant, self._id, self._deleting = caller.tenant, response_id, action == "delete"
-        self._upstream, self._action = upstream, action
+        self._upstream, self._action, self._query = upstream, action, caller.destination.query
         self._is_tenant = not caller.is_claimed or upstream.is_trusted
 
     async def begin(self) -> Step:
@@ -61,8 +61,10 @@ class StoredResponse(Handling):
             return Attempt()
         if self._action == "show":
             return Attempt(editor=await mending_for(link, self._upstream))
-        page = await page_of_input(link, self._upstream)
-        return Answer(page) if page else Attempt(editor=Mending())  # The provider will say what is wrong.
+        is_oldest_first = "order=asc" in self._query.split("&")
+        page = await page_of_input(link, self._upstream, is_oldest_first)
+        # With no page, the provider will say what is wrong.
+        return Answer(page) if page else Attempt(editor=Mending(is_oldest_first=is_oldest_first))
 
     async def settle(self, attempt: Attempt, reply: Reply, *, is_examined: bool) -> None:
         try:
