@@ -28,6 +28,8 @@ class UnreadableReply(ConnectionError):
 class Download:
     head: Head  # from `begun` on
     upload: asyncio.Task[None] | None = None  # of a request body that is still arriving itself
+    _timer: asyncio.TimerHandle | None = None
+    _closed: asyncio.Future[None] | None = None  # if only the connection's end ends the body
 
     def __init__(self, connection: Connection, *, has_body: bool, is_read: bool) -> None:
         assert connection.protocol is not None and connection.transport
@@ -57,6 +59,17 @@ class Download:
     @property
     def reason(self) -> str:
         return self._reason.decode(errors="surrogateescape")
+
+    def expect_within(self, seconds: float) -> None:
+        """The time that the reply has to begin, from now."""
+        self._stop_timer()
+        if not self._has_begun:
+            self._timer = self._protocol._loop.call_later(seconds, self.fail, TimeoutError())
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
 
     async def begun(self) -> None:
         """Returns once the headers are in. Raises what `fail` was given."""
@@ -99,6 +112,7 @@ class Download:
 
     def close(self, reply: Reply | None = None) -> None:
         """Only a connection on which both messages were whole serves again."""
+        self._stop_timer()
         if self._connection.protocol is None:
             return
         is_sent = not (self.upload and self.upload.cancel())
@@ -144,8 +158,7 @@ class Download:
         return False, b""
 
     def feed_eof(self) -> None:
-        framing = self.headers.get("Transfer-Encoding", "").lower()
-        if self._has_begun and "Content-Length" not in self.headers and "chunked" not in framing:
+        if self._closed and not self._closed.exception():
             self._is_whole = True
         self.fail(Unanswered())
 
@@ -170,6 +183,10 @@ class Download:
         about = encoding_of(headers), retry_after(headers), request_id(headers)
         self.head = Head(status, "body" if self._is_read else "unread", *about)
         self._has_begun, self._is_whole = True, not self._has_body
+        self._stop_timer()
+        is_framed = "Content-Length" in headers or "chunked" in headers.get("Transfer-Encoding", "").lower()
+        if self._has_body and not is_framed and status not in (204, 304):
+            self._closed = self._protocol.closed  # It tells a reset from an end.
 
     def on_message_complete(self) -> None:
         if self._has_begun:

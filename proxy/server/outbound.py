@@ -69,7 +69,7 @@ class Outbound:
         assert connection.protocol is not None
         writer = StreamWriter(connection.protocol, self._loop)
         download = Download(connection, has_body=method != "HEAD", is_read=is_read)
-        timer = self._loop.call_later(self._settings.silence_seconds, download.fail, TimeoutError())
+        download.expect_within(seconds := self._settings.silence_seconds)
         try:
             sent = route.headers.copy()
             sent.update(headers)
@@ -82,13 +82,11 @@ class Outbound:
             if body is None or isinstance(body, bytes):
                 await writer.write(body or b"", drain=False)
             else:
-                download.upload = asyncio.create_task(_upload(body, writer, download))
+                download.upload = asyncio.create_task(_upload(body, writer, download, seconds))
             await download.begun()
         except BaseException:
             download.close()
             raise
-        finally:
-            timer.cancel()
         return download
 
     async def _connect(self, route: aiohttp.ClientRequest) -> Connection:
@@ -98,6 +96,7 @@ class Outbound:
             if connection.protocol is not None and not (
                 connection.protocol.should_close or connection.closed
             ):
+                _read_no_further_than_asked(connection)
                 return connection
             connection.close()
         raise Unanswered
@@ -106,7 +105,7 @@ class Outbound:
         """Raises Refusal."""
         try:
             async with asyncio.timeout(min(self._settings.silence_seconds, 60)):
-                return await self._sockets.ws_connect(
+                upstream = await self._sockets.ws_connect(
                     url,
                     headers=headers,
                     protocols=protocols,
@@ -116,6 +115,8 @@ class Outbound:
                 )
         except (aiohttp.ClientError, OSError) as error:
             raise _as_refusal(error) from None
+        _read_no_further_than_asked(upstream._conn)
+        return upstream
 
     async def call_webhook(self, url: str, event: bytes) -> bytes:
         async with await self.send(
@@ -134,9 +135,18 @@ def _route_to(url: URL) -> aiohttp.ClientRequest:
     )
 
 
-async def _upload(body: AsyncIterable[bytes], writer: StreamWriter, download: Download) -> None:
+def _read_no_further_than_asked(connection: Connection | None) -> None:
+    """Paused for a slow client, uvloop's TLS reads on, and drops what it holds if the connection ends."""
+    if connection and (set_limits := getattr(connection.transport, "set_read_buffer_limits", None)):
+        set_limits(high=1, low=0)
+
+
+async def _upload(
+    body: AsyncIterable[bytes], writer: StreamWriter, download: Download, seconds: float
+) -> None:
     try:
         async for chunk in body:
+            download.expect_within(seconds)
             await writer.write(chunk)
         await writer.write_eof()
     except (Refusal, OSError) as error:

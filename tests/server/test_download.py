@@ -3,11 +3,20 @@
 import asyncio
 import contextlib
 import re
+import socket
+import struct
+import time
 
 import aiohttp
 import pytest
+import uvloop
+from yarl import URL
 
+from proxy.config import Settings
 from proxy.server.download import MAX_HEAD_BYTES
+from proxy.server.headers import Headers
+from proxy.server.outbound import Outbound
+from tests.server.support import self_signed
 from tests.support.agent import call
 from tests.support.process import ProxyProcess
 from tests.support.serving import local_proxy
@@ -15,7 +24,7 @@ from tests.support.serving import local_proxy
 OK = b"HTTP/1.1 200 OK\r\n"
 CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"
 HELLO = OK + b"Content-Length: 5\r\n\r\nhello"
-HANG_UP = None
+HANG_UP, RESET = None, object()
 DELTA = b'data: {"type":"response.output_text.delta","delta":"%d"}\n\n'
 
 
@@ -43,7 +52,12 @@ class Script:
                 self.heads.append(head)
                 self.connections.append(writer)
                 for data in self.replies.pop(0):
-                    if data is HANG_UP:
+                    if data is RESET:
+                        linger = struct.pack("ii", 1, 0)
+                        writer.get_extra_info("socket").setsockopt(
+                            socket.SOL_SOCKET, socket.SO_LINGER, linger
+                        )
+                    if data in (HANG_UP, RESET):
                         return
                     writer.write(data)
                     await writer.drain()
@@ -137,7 +151,13 @@ async def test_a_get_is_sent_again_if_its_connection_had_been_given_up():
 
 
 @pytest.mark.parametrize(
-    "reply", [[HELLO[:-1], HANG_UP], [CHUNKED + chunk(b"he"), HANG_UP], [CHUNKED + chunk(b"he"), b"zz\r\n"]]
+    "reply",
+    [
+        [HELLO[:-1], HANG_UP],
+        [CHUNKED + chunk(b"he"), HANG_UP],
+        [CHUNKED + chunk(b"he"), b"zz\r\n"],
+        [OK + b"\r\nhe", *[b""] * 50, RESET],
+    ],
 )
 async def test_a_body_that_is_cut_short_or_broken_does_not_look_whole(reply):
     async with Script(reply) as upstream, local_proxy(upstream.url) as proxy:
@@ -165,3 +185,52 @@ async def test_a_forward_proxy_gets_the_whole_address_and_its_password(tmp_path)
             assert (await call("GET", f"{proxy.url}/files?a=1")).raw == b"hello"
     assert forward.heads[0].startswith(b"GET http://127.0.0.1:9/v1/files?a=1 HTTP/1.1\r\n")
     assert b"Proxy-Authorization: Basic bWU6c2VjcmV0\r\n" in forward.heads[0]
+
+
+async def test_a_client_of_http_1_0_that_asks_to_stay_connected_still_sees_the_end():
+    async with (
+        Script([CHUNKED + chunk(b"hello") + chunk(b"")]) as upstream,
+        local_proxy(upstream.url) as proxy,
+    ):
+        reader, writer = await asyncio.open_connection("127.0.0.1", URL(proxy.url).port)
+        with contextlib.closing(writer):
+            writer.write(b"GET /v1/files HTTP/1.0\r\nConnection: keep-alive\r\n\r\n")
+            assert (await asyncio.wait_for(reader.read(), 20)).endswith(b"\r\n\r\nhello")
+
+
+async def test_an_upload_that_goes_on_is_no_silence_of_the_upstreams():
+    async def slowly():
+        for _ in range(30):
+            yield b"x"
+            await asyncio.sleep(0.05)
+
+    async with Script([HELLO]) as upstream, local_proxy(upstream.url, silence_seconds=1) as proxy:
+        result = await call("POST", f"{proxy.url}/files", {"Content-Length": "30"}, data=slowly())
+    assert result.raw == b"hello"
+
+
+def test_the_end_of_a_reply_over_tls_waits_for_a_slow_reader(tmp_path, monkeypatch):
+    """On the outbound side alone, since a client cannot choose the moment at which the proxy pauses."""
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert.pem"))
+    context, body = self_signed(tmp_path), b"x" * (MAX_HEAD_BYTES + 1000)
+
+    def serve(listener):
+        with context.wrap_socket(listener.accept()[0], server_side=True) as connection:
+            connection.recv(4096)
+            for data in (OK + b"\r\n", body, b"end"):
+                connection.sendall(data)
+                time.sleep(0.1)
+
+    async def read_late(listener):
+        outbound, url = Outbound(Settings()), URL(f"https://127.0.0.1:{listener.getsockname()[1]}")
+        serving, received = asyncio.create_task(asyncio.to_thread(serve, listener)), b""
+        async with await outbound.send("GET", url, Headers()) as reply:
+            await serving
+            await asyncio.sleep(0.1)
+            while piece := await reply.read():
+                received += piece
+        await outbound.close()
+        return received
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert uvloop.run(read_late(listener)).removeprefix(body) == b"end"

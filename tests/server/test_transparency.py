@@ -4,20 +4,14 @@ import asyncio
 import gzip
 import hashlib
 import json
-import ssl
-from datetime import UTC, datetime, timedelta
-from ipaddress import ip_address
 
 import aiohttp
 import pytest
 from aiohttp import web
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from yarl import URL
 
 from proxy.compression import zstd
-from tests.server.support import eventually, plain_server
+from tests.server.support import eventually, plain_server, self_signed
 from tests.standin import Fault
 from tests.support.agent import KEY, MODEL, Agent, call, post, worked_history
 from tests.support.process import ProxyProcess, free_port
@@ -270,20 +264,6 @@ async def test_x_compaction_off_and_a_misspelt_value(provider, proxy):
     assert (await agent.step()).action != "none"
     result = await post(proxy.url, input="hi", headers={"x-compaction": "of"})
     assert (result.status, result.json["error"]["code"]) == (400, "invalid_header")
-
-
-def self_signed(folder):
-    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
-    now = datetime.now(UTC)
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(1), now + timedelta(1))
-    address = x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))])
-    certificate = builder.add_extension(address, False).sign(key, hashes.SHA256())
-    pem = serialization.Encoding.PEM
-    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    (folder / "cert.pem").write_bytes(certificate.public_bytes(pem) + private)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(folder / "cert.pem")
-    return context
 
 
 async def test_https_proxy_and_ca_settings(tmp_path):

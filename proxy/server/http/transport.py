@@ -3,7 +3,7 @@
 from collections.abc import Awaitable
 from typing import TypeVar
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
 from proxy.responses import sse, wire
 from proxy.responses.amend import as_compaction, events_of
@@ -69,7 +69,9 @@ class HttpTransport:
         passed.update(headers)
         response = self.response = _Verbatim(status=newest.head.status, reason=newest.reason, headers=passed)
         response.absent = [name for name in ("Content-Type", "Server") if name not in passed]
-        if not self._lifecycle.is_ready:  # The client's next request should find another replica.
+        is_ended_by_closing = self._request.version < HttpVersion11 and "Content-Length" not in passed
+        # When we are stopping, the client's next request should find another replica.
+        if is_ended_by_closing or not self._lifecycle.is_ready:
             response.force_close()
         await response.prepare(self._request)
         self._is_chunked = response.headers.get("Transfer-Encoding") == "chunked"
