@@ -139,6 +139,8 @@ class _Drive:
                     ):
                         await self._write(attempt, tap, due + (self.outlet or tap).encoded(end), is_last=True)
                         return None
+                if reply.error and attempt.editor and incoming.head.framing == "frames":
+                    due += tap.encoded(attempt.editor.stray_errors())
                 if tap.can_open:
                     await self._write(attempt, tap, due, is_last=incoming.has_ended)
                 if incoming.has_ended:

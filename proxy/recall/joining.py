@@ -62,7 +62,9 @@ class Joiner:
             return self._end(event, raw)
         if isinstance(event.get("response"), dict):
             return [] if self._numbering else self._sent(event, raw)
-        if is_recall(item) or self._is_of_hidden(event):
+        if name == _ADDED and not is_recall(item):  # Some servers give each item the same id or index.
+            self._hidden -= _marks(item.get("id"), event)
+        if is_recall(item) or self._hidden & _marks(event.get("item_id"), event):
             return self._hide(event, item)
         if item.get("type") == "reasoning" and self._may_wait(name, item):
             if name == _ADDED and self._is_followed_by_hidden:
@@ -70,7 +72,7 @@ class Joiner:
             self._waiting.append((event, raw))
             return []
         if not name.startswith("response."):  # a gateway's keep-alive, which says nothing of the follower
-            return self._sent(event, raw)
+            return self._overtaking(event, raw)
         return self._released() + self._sent(event, raw)
 
     def applied_to_document(self, data: bytes) -> list[Piece] | None:
@@ -87,6 +89,7 @@ class Joiner:
     def end_hop(self, response_id: str, output: list[Json]) -> None:
         """Call it once the hop has been read, if the model has recalled."""
         assert self._numbering
+        self._drop_waiting()
         # With nothing streamed the last id can be shown, which the provider's own chain continues from.
         self.id = (self.id if self._is_stream else "") or response_id or self.id
         dropped = self._dropped if self._is_stream else _reasoning_for_hidden(output)
@@ -102,6 +105,11 @@ class Joiner:
     def response(self) -> Json:
         responses = [as_object(end["response"]) for end in self._ends if "response" in end]
         return self._mended(joined_response(responses, self.id, self.shown, self.ending))
+
+    def stray_errors(self) -> list[Piece]:
+        errors: list[Piece] = [end for end in self._ends if "response" not in end]
+        self._ends = [end for end in self._ends if "response" in end]
+        return errors
 
     def closing(self, refusal: Refusal | None = None) -> list[Piece]:
         """`refusal` says why a hop broke off."""
@@ -121,14 +129,21 @@ class Joiner:
             return not self.is_precaution and name == _ADDED
         return bool(self._waiting) and self._waiting[-1][0]["type"] == _ADDED
 
-    def _is_of_hidden(self, event: Json) -> bool:
-        marks = (event.get("item_id"), event.get("output_index"))
-        return any(isinstance(mark, str | int) and mark in self._hidden for mark in marks)
+    def _overtaking(self, event: Json, raw: bytes) -> list[Piece]:
+        """It takes the first number of those that wait, and they move up."""
+        if self._numbering or not self._waiting or "sequence_number" not in event:
+            return self._sent(event, raw)
+        held = [each for each, _ in self._waiting]
+        first, *rest = (
+            each | {"sequence_number": place.get("sequence_number")}
+            for each, place in zip([event, *held], [*held, event], strict=True)
+        )
+        self._waiting = [(each, b"") for each in rest]
+        return [first]
 
     def _hide(self, event: Json, item: Json) -> list[Piece]:
         self._join(event)
-        marks = (item.get("id"), event.get("output_index"))
-        self._hidden.update(mark for mark in marks if isinstance(mark, str | int) and mark != "")
+        self._hidden |= _marks(item.get("id"), event)
         self._is_followed_by_hidden = True
         return []
 
@@ -142,7 +157,6 @@ class Joiner:
         if not self._numbering:
             return self._released() + self._sent(event, raw)
         self._ends.append(event)
-        self._drop_waiting()
         return []
 
     def _drop_waiting(self) -> None:
@@ -166,6 +180,10 @@ class Joiner:
         response = with_tools_mended(response)
         is_chained = self.previous_id and "id" in response
         return response | {"previous_response_id": self.previous_id} if is_chained else response
+
+
+def _marks(item_id: object, event: Json) -> set[str | int]:
+    return {mark for mark in (item_id, event.get("output_index")) if isinstance(mark, str | int)} - {""}
 
 
 def _holds_recall(response: Json) -> bool:

@@ -82,6 +82,9 @@ class Editor(Protocol):
     def applied_to_document(self, data: bytes) -> Sequence[Piece] | None:
         """The same for a reply that is no stream."""
 
+    def stray_errors(self) -> Sequence[Piece]:
+        """Those that it has withheld as the reply's end, which turn out to be perhaps about another frame."""
+
     def closing(self, refusal: Refusal | None = None) -> Sequence[Piece]:
         """The reply's end, if it has withheld the provider's. `refusal` says why that never came."""
 
@@ -110,6 +113,9 @@ class Amendment:
 
     def applied_to_document(self, data: bytes) -> Sequence[Piece] | None:
         return [self.response(document)] if (document := load_object(data)) else None
+
+    def stray_errors(self) -> Sequence[Piece]:
+        return ()
 
     def closing(self, refusal: Refusal | None = None) -> Sequence[Piece]:
         return ()

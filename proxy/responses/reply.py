@@ -1,6 +1,7 @@
 """What a provider answered, gathered from a JSON body, an event stream or WebSocket frames."""
 
 import re
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,6 +68,7 @@ class Event(msgspec.Struct):
     stream_id: Any = None
     response: _Response | None = None
     item: Any = None
+    output_index: Any = None
     error: Any = None
 
 
@@ -107,6 +109,7 @@ class Reply:
     refusal: bytes = b""  # the body of a vague one
     has_usage_apart: bool = False  # its `input_tokens` left out the cached ones, which `usage` includes
     output_bytes: int = field(default=0, compare=False)
+    _places: list[int] = field(default_factory=list, compare=False)  # of the items that were streamed
     _reported: tuple[Json, str] = field(default=({}, ""), compare=False)  # usage, and the service tier
 
     @property
@@ -138,8 +141,14 @@ class Reply:
         else:
             self.has_begun = True
             if event.type == "response.output_item.done" and isinstance(event.item, dict):
-                self.output.append(event.item)
+                self._take_item(event.item, event.output_index)
                 self.output_bytes += len(data) + _BYTES_PER_ITEM
+
+    def _take_item(self, item: Json, index: Any) -> None:
+        """Items need not end in the order in which they began."""
+        index = index if isinstance(index, int) else len(self.output)
+        self._places.insert(at := bisect_right(self._places, index), index)
+        self.output.insert(at, item)
 
     def take_document(self, data: bytes) -> None:
         if self.status >= 400:

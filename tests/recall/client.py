@@ -24,7 +24,8 @@ def assert_one_response(events):
     for event in events:
         if "item_id" in event:
             assert event["item_id"] == added[event["output_index"]]["item"]["id"]
-    done = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    ended = [event for event in events if event["type"] == "response.output_item.done"]
+    done = [event["item"] for event in sorted(ended, key=lambda event: event["output_index"])]
     assert final["output"] == done
     assert len({item["id"] for item in done}) == len(done)
     assert final["status"] == "failed" or len(added) == len(done)

@@ -1,6 +1,7 @@
 """Decide the answer to a prompt, whatever transport it came by."""
 
 import asyncio
+import copy
 import inspect
 import time
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ class Answer:
             events = [*opening_events(self.response), self.error_event]
         else:
             events = list(events_of(self.response, empty_output=provider.stream_only))
+        if provider.rearrange:
+            events = provider.rearrange(copy.deepcopy(events))
         if self.suffers("cut", "end_early"):
             events = events[: -1 if self.fault.after is None else self.fault.after]
         for number, event in enumerate(events):

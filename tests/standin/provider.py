@@ -66,6 +66,7 @@ class Provider:
 
     # Each takes a Call and returns output items; it may be a coroutine function.
     reply: Callable | None = None  # client calls
+    rearrange: Callable | None = None  # a stream's events, before they are numbered
     side_reply: Callable | None = None
     compact_reply: Callable | None = None  # /responses/compact
     faults: list = field(default_factory=list)

@@ -1,0 +1,80 @@
+"""Streams that the API allows, or that servers send, and that OpenAI's own do not look like."""
+
+import pytest
+
+from tests.recall.client import ENDS, Client
+from tests.recall.model import FACT, quoting, recall, recalled, silent_reasoning
+from tests.standin.items import assistant_message, function_call, reasoning, text_of
+from tests.support.agent import post, user
+
+DONE = "response.output_item.done"
+
+
+def first_item_ends_last(events):
+    late = [event for event in events if event["type"] == DONE and event["output_index"] == 0]
+    return [*(event for event in events[:-1] if event not in late), *late, events[-1]]
+
+
+@pytest.mark.parametrize("way", ["streamed chain", "socket chain"])
+@pytest.mark.parametrize("called", [function_call("read"), recall()], ids=["call", "recall"])
+async def test_items_keep_their_order_whichever_ends_first(start, provider, model, way, called):
+    async with Client(await start(), way) as client:
+        await client.forget()
+        provider.rearrange = first_item_ends_last
+        model.then([reasoning(), called])
+        await client.work_until(2)
+    assert not provider.rejections
+
+
+async def test_parallel_calls_beside_a_recall_keep_their_order(start, provider, model):
+    async with Client(await start(), "stream") as client:
+        await client.forget()
+        provider.rearrange = first_item_ends_last
+        model.then([function_call("first"), function_call("second"), recall()])
+        assert [item["name"] for item in (await client.step())["output"]] == ["first", "second"]
+        await client.step()
+    assert FACT in recalled(provider.client_calls[-1])[0]
+
+
+@pytest.mark.parametrize("way", ["stream", "socket"])
+@pytest.mark.parametrize("follower", [assistant_message(FACT), recall()], ids=["answer", "recall"])
+async def test_a_keep_alive_overtakes_reasoning_that_waits_and_leaves_no_gap(
+    start, provider, model, way, follower
+):
+    async with Client(await start(), way) as client:
+        await client.forget()
+        provider.rearrange = lambda events: [*events[:3], *[{"type": "keepalive"}] * 2, *events[3:]]
+        model.then([silent_reasoning(), follower], quoting)
+        assert text_of((await client.step())["output"][-1]) == FACT
+    assert [event["type"] for event in client.events[2:4]] == ["keepalive"] * 2
+
+
+@pytest.mark.parametrize("same", [{"item_id": "item_0"}, {"output_index": 0}], ids=str)
+async def test_a_call_that_shares_the_recalls_id_or_index_is_streamed(start, provider, model, same):
+    def all_alike(events):
+        for event in events:
+            event |= {name: value for name, value in same.items() if name in event}
+            if "item" in event:
+                event["item"]["id"] = same.get("item_id", event["item"]["id"])
+        return events
+
+    async with Client(await start(), "stream") as client:
+        await client.forget()
+        provider.rearrange = all_alike
+        model.then([recall(), function_call("read", path="a.py")])
+        events = (await post(client.rig.url, **client.request())).events
+    assert [event["item"]["name"] for event in events if event["type"] == DONE] == ["read"]
+    assert "".join(event.get("delta", "") for event in events) == '{"path": "a.py"}'
+
+
+async def test_an_error_about_another_frame_reaches_the_client_in_a_later_hop(start, provider, model):
+    async with Client(await start(), "socket") as client:
+        await client.forget()
+        provider.event_delay = 0.1
+        model.then([recall()], quoting)
+        await client.begin()
+        response_id = (await client.until("response.output_item.added"))[0]["response"]["id"]
+        frame = {"type": "response.inject", "response_id": response_id, "input": [user("And?")]}
+        await client.socket.send_json(frame)
+        ends = [(await client.until(*ENDS))[-1]["type"] for _ in range(2)]
+    assert sorted(ends) == ["error", "response.completed"]
