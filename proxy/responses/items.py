@@ -136,6 +136,8 @@ def texts(item: Json) -> Iterator[str]:
             yield part
         elif isinstance(part, dict) and isinstance(part.get("text"), str):
             yield part["text"]
+        elif isinstance(part, dict):  # a shell's
+            yield from filter(None, (as_text(part.get(stream)) for stream in ("stdout", "stderr")))
 
 
 def text_of(item: Json) -> str:

@@ -27,7 +27,7 @@ class Trim:
 
 def trim_if_it_pays(now: Situation, items: list[Item], is_instruction: Callable[[Item], bool]) -> Trim | None:
     """`items` are all that would go upstream after the leading context. Call it off the event loop."""
-    draft = trimming.draft(items, is_instruction, now.care)
+    draft = trimming.draft(items, is_instruction, now.care, now.seen)
     paying = [(start, deal) for start, deal in _deals(now, draft) if why_trim(now, deal)]
     if not paying:
         return None

@@ -34,7 +34,7 @@ def masked(item: Item, *, text: bool, can_recall: bool = False) -> Item:
 def only_instruction(result: Item, *, can_recall: bool) -> Item:
     """Without the long file to which a client appended the rules of its folder."""
     value, start = result.value(), start_of_instruction(result) or 0
-    if start < _SHORT_FILE_CHARACTERS or "output" not in value:
+    if start < _SHORT_FILE_CHARACTERS or "output" not in value or result.type == "shell_call_output":
         return result
     marker = prompts.masked_output(result.handle, result.tokens, can_recall=can_recall)
     return result.changed_to(value | {"output": f"{marker}\n{text_of(value)[start:]}"})

@@ -1,7 +1,7 @@
 """What a trim would set aside, and what it leaves in view."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -32,17 +32,22 @@ class Draft:
         return [self.pointers.get(i, item) if i >= start else item for i, item in enumerate(self.items)]
 
 
-def draft(items: list[Item], is_instruction: Callable[[Item], bool], care: float = 1) -> Draft:
-    """`care`, from 1 up, keeps that many times as much in view. Tokenizes, so call it off the event loop."""
+def draft(items: list[Item], is_instruction: Callable[[Item], bool], care: float = 1, seen: int = 0) -> Draft:
+    """Tokenizes, so call it off the event loop.
+
+    `care`, from 1 up, keeps that many times as much in view. `seen` is the last handle of the request before.
+    """
     ages, recent_calls = _ages(items), round(RECENT_CALLS * care)
     calls = {later: first for first, later in partners(items) if items[first].key == items[later].key}
     recent = _recent(items, ages, recent_calls, round(RECENT_TOKENS * care))
-    plan = max((i for i, item in enumerate(items) if _PLAN_TOOL.search(item.name)), default=None)
+    recent.update(_newest_batch(items, seen) if seen else ())
+    newest_calls = {item.name: index for index, item in enumerate(items) if item.kind is Kind.CALL}
+    plans = {index for name, index in newest_calls.items() if _PLAN_TOOL.search(name)}
     recalls = {later for later, first in calls.items() if items[first].name == RECALL_TOOL}
     found: dict[int, Item] = {}
     count_pointer = AlikeTexts().count
     for index, item in enumerate(items):
-        if index in recent or index == plan:
+        if index in recent or index in plans:
             continue
         is_hidden = index in recalls and not item.handle
         pointer = pointers.recalled_note(item) if is_hidden else pointers.set_aside(item, count_pointer)
@@ -81,6 +86,15 @@ def _recent(items: list[Item], ages: list[int], calls: int, budget: int) -> set[
         recent.add(index)
         budget -= items[index].tokens if items[index].kind is Kind.RESULT else 0
     return recent
+
+
+def _newest_batch(items: list[Item], seen: int) -> Iterator[int]:
+    """Some clients put each result right after its call, so one response looks like many."""
+    for index in reversed(range(len(items))):
+        if items[index].kind in (Kind.CALL, Kind.RESULT):
+            yield index
+        if 0 < items[index].handle <= seen + 1 or items[index].kind in (Kind.REASONING, Kind.MODEL):
+            return
 
 
 def _read_again(items: list[Item], calls: dict[int, int], found: dict[int, Item]) -> set[int]:

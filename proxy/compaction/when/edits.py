@@ -21,8 +21,9 @@ _APPENDIX_START = re.compile(r"\n+|<(?=\w)")
 _LONGEST_APPENDIX = 20_000  # characters
 _LONGEST_MESSAGE = 1_000_000
 _MOST_STEMS = 200
-# A counter, such as `call_12`, is also the id of another conversation's call.
-_ISSUED_ID = re.compile(r"[A-Za-z0-9]{8}")
+# A counter, such as `call_12` or `functions.read:12`, is also the id of another conversation's call.
+_LONG_RUN = re.compile(r"[A-Za-z0-9]{8}")
+_COUNTER = re.compile(r"(?:.*[^A-Za-z0-9])?[a-z]*+0*+\d{0,6}")
 
 
 @dataclass(slots=True)
@@ -77,7 +78,7 @@ def compare(trail: Trail, history: History, *, follows_pruning: bool) -> Compari
             if not (follows_pruning and old and old[0] == call and index < answered):
                 found.edit = _edit_at(history, handle, index)
                 break
-            if weight < (old[1] if _ISSUED_ID.search(pair_key(item)) else old[1] // 2):
+            if weight < (old[1] if _is_issued(pair_key(item)) else old[1] // 2):
                 placeholders.add(text_of(item))
             else:
                 not_shorter[handle] = text_of(item)
@@ -110,6 +111,10 @@ def settled_count(history: History, habits: Habits) -> int:
     if habits.edits_newest_message and Kind.USER in history.outline.kinds:
         count = min(count, history.outline.kinds.rfind(Kind.USER))
     return count
+
+
+def _is_issued(call_id: str) -> bool:
+    return bool(_LONG_RUN.search(call_id)) and not _COUNTER.fullmatch(call_id[-100:])
 
 
 def _is_unchanged(trail: Trail, history: History, handle: int, index: int) -> bool:

@@ -11,6 +11,7 @@ from typing import Literal
 
 from proxy.compaction.records import Tally
 from proxy.compaction.when.caches import Cache
+from proxy.history.handles import handles_of
 from proxy.history.outline import History
 from proxy.responses.items import FROM_MODEL, Kind
 
@@ -47,6 +48,7 @@ class Situation:
     limit: int  # the size from which a summary is begun whatever it costs
     window: int
     covered: int = 0  # items of the client's that the checkpoint covers
+    marked: int = 0  # items of the client's that the branch's last request held, if that is known
     tally: Tally | None = None  # the checkpoint's
     tokens_saved: int = 0  # the checkpoint's
     idle_seconds: float | None = None  # since the branch's last request, if that is known
@@ -62,6 +64,11 @@ class Situation:
     @property
     def is_cold(self) -> bool:
         return bool(self.changed) or (self.idle_seconds or 0) > self.cache.seconds
+
+    @property
+    def seen(self) -> int:
+        """The last handle in the branch's last request, or 0."""
+        return max(handles_of(self.history)[: self.marked], default=0)
 
     @property
     def calls(self) -> int:

@@ -31,6 +31,7 @@ def situation_of(turn: Turn, plan: Plan, tokens: int, *, may_summarize: bool = F
         limit=plan.limits.early,
         window=plan.window.tokens,
         covered=position.covered,
+        marked=position.marked,
         tally=checkpoint.tally if checkpoint else None,
         tokens_saved=max(0, plan.tokens_saved),
         idle_seconds=turn.clock() - last.time if last and last.time else None,
