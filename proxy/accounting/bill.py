@@ -19,6 +19,7 @@ from proxy.responses.reply import Usage
 _LARGEST_CLIENT_WINDOW = 272_000
 _BASELINE_SUMMARY_TOKENS = 1500
 _SURELY_CACHED_BYTES = 12_000
+_SURELY_COLD_SECONDS = 3600
 
 
 class Entry(Struct, frozen=True, kw_only=True, gc=False):
@@ -74,10 +75,14 @@ def entry_of(turn: Turn, plan: Plan) -> Entry:
 
 
 def _has_expired(turn: Turn, plan: Plan) -> bool:
-    """Only a context that is large enough to be cached by itself can confirm it, by missing too."""
+    """Only a context that is large enough to be cached by itself can confirm it, by missing too.
+
+    Otherwise it takes a pause that no cache has been seen to outlast.
+    """
+    now = situation_of(turn, plan, 0)
     if turn.history.context_bytes() < _SURELY_CACHED_BYTES or _is_first_top_level_declaration(plan):
-        return False
-    return situation_of(turn, plan, 0).is_cold
+        return (now.idle_seconds or 0) > max(_SURELY_COLD_SECONDS, 3 * now.cache.seconds)
+    return now.is_cold
 
 
 def _is_first_top_level_declaration(plan: Plan) -> bool:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from proxy.compaction.ports import Feature
 from proxy.compaction.when.caches import TYPICAL_CACHE, Cache
 from proxy.replay import stand_ins
@@ -39,7 +41,8 @@ class SimulatedProvider:
         return Reply(state="completed", usage=usage, output=[item], has_begun=True)
 
     def usage(self, request: Body, output_tokens: int) -> Usage:
-        return self.meter.usage(request, self.now, output=output_tokens, cache=self.cache)
+        usage = self.meter.usage(request, self.now, output=output_tokens, cache=self.cache)
+        return replace(usage, service_tier=request.text("service_tier"))
 
     def trust(self) -> None:
         pass

@@ -10,7 +10,15 @@ from proxy.responses.items import FROM_MODEL, Kind, message
 from proxy.responses.reply import Reply
 from proxy.responses.wire import Json, as_list, as_object, as_text
 
-_KEPT_FIELDS = ("instructions", "tools", "text", "prompt_cache_key")
+_KEPT_FIELDS = (
+    "instructions",
+    "tools",
+    "text",
+    "service_tier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "prompt_cache_options",
+)
 _TIME_FIELDS = ("timestamp", "time", "created_at")
 
 

@@ -186,7 +186,15 @@ class _Simulation:
 
     def _config_for(self, model: str) -> Config:
         rule = self._config.rule_for(model, DEFAULT_UPSTREAM, ("",), {})
-        policy = replace(rule.policy if rule else self._config.policy, **self._trial._asdict())
+        policy = rule.policy if rule else self._config.policy
+        is_without_trims = self._config.policy.trim and not self._trial.trim
+        policy = replace(policy, limit=self._trial.limit, trim=policy.trim and not is_without_trims)
+        if rule:
+            note = (
+                f"Rule {rule.name!r} applies to {model!r}, with strategy {policy.strategy} and trim = "
+                f"{str(rule.policy.trim).lower()}. Each row's limit stands in for its {rule.policy.limit:,}."
+            )
+            self._notes[note] = None
         # A cap is on one day's spending, and a replay spends every day's at once.
         policy = replace(
             policy, mode="on", percent=100, record=False, spend_cap_tokens=None, spend_cap_usd=None

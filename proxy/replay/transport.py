@@ -72,7 +72,10 @@ class ReplayTransport(Transport):
         return {"type": "function_call", "call_id": call_id, "name": RECALL_TOOL, "arguments": arguments}
 
     def _reply(self, output: list[Json], usage: Usage) -> _Document:
-        return _Document(wire.dumps(written_response(self.sent.text("model"), output, usage, "")))
+        response = written_response(self.sent.text("model"), output, usage, "")
+        lifetimes = {"ttl_12h_tokens": usage.cache_write_12h}
+        response["usage"]["input_tokens_details"]["cache_write_tokens_details"] = lifetimes
+        return _Document(wire.dumps(response | {"service_tier": usage.service_tier}))
 
     async def open(self, headers: dict[str, str], *, is_edited: bool) -> None:
         pass

@@ -14,6 +14,7 @@ from proxy.replay.paths import named_in
 from proxy.responses.items import text_of
 from tests.replay import recordings as made
 from tests.replay.recordings import figures, replay, report, saved
+from tests.support.agent import TOOL, worked_history
 from tests.support.process import COMMAND, clean_environment
 
 
@@ -191,3 +192,36 @@ def test_the_page_has_a_chart_for_each_limit_and_text_stays_text(tmp_path):
     assert "Summaries are stand-ins" in page
     assert "[bold]<img src=x>.jsonl" in result.stdout
     assert r"<script>\x1b[2J" in result.stdout
+
+
+def paced(tmp_path, minutes, **fields):
+    """The figures for a log of requests with this pause between them, which is long enough to be trimmed."""
+    request = {"model": "gpt-5.1", "tools": [TOOL]} | fields
+    records = [
+        {
+            "timestamp": 1_777_000_000 + step * minutes * 60,
+            "request": request | {"input": worked_history(step, 3000)},
+        }
+        for step in range(18)
+    ]
+    return saved(tmp_path, records)
+
+
+def test_a_requests_cache_lifetime_and_tier_are_billed(tmp_path):
+    usual, retained, flex = (
+        figures(paced(tmp_path, 20, **fields), limit=200_000)
+        for fields in ({}, {"prompt_cache_retention": "24h"}, {"service_tier": "flex"})
+    )
+    assert usual["cached_tokens"] == 0 < retained["cached_tokens"]
+    assert flex["cost_usd"] == pytest.approx(usual["cost_usd"] / 2, rel=0.01)
+
+
+def test_after_hours_the_baselines_cache_is_cold_too_however_short_the_instructions(tmp_path):
+    found = figures(paced(tmp_path, 120), limit=200_000)
+    assert found["trims"] and found["cost_ratio"] < 1
+
+
+def test_a_rule_that_forbids_trims_is_kept_and_named(tmp_path):
+    rule = configured(tmp_path, '[[rules]]\nname = "plain"\nmatch.model = "gpt-5*"\ntrim = false')
+    shown = report(paced(tmp_path, 120), *rule, limit=200_000)
+    assert shown["limits"][0]["trims"] == 0 and "Rule 'plain' applies" in str(shown["files"][0]["notes"])
