@@ -202,6 +202,12 @@ def _overridden(values: dict[str, Any], stronger: dict[str, Any]) -> dict[str, A
     return values | ({"compact_prompt": ""} if stronger.get("compact_prompt_file") else {}) | stronger
 
 
+def require_content(path: Path) -> None:
+    """Raises ConfigError."""
+    if not _read_text(path).strip():
+        raise ConfigError(f"{path} is empty.")
+
+
 def _read_text(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
@@ -261,7 +267,7 @@ def explain(error: msgspec.ValidationError, kind: Any) -> str:
     """msgspec's complaint, with what the field allows where that is a choice or a range."""
     message = str(error).replace("`$.", "`")
     about = msgspec.inspect.type_info(kind)
-    fields = {field.name: field.type for field in getattr(about, "fields", ())}
+    fields = {field.encode_name: field.type for field in getattr(about, "fields", ())}
     if "unknown field" in message and " - at " not in message:
         return f"{message}. Allowed: {', '.join(fields)}."
     allowed = fields.get(message.rpartition(" - at `")[2].rstrip("`"))

@@ -11,11 +11,12 @@ _LEAST_ARGUMENT_CHARACTERS = 8  # `{}` says nothing of what is asked for
 
 
 def conduct(
-    history: History, position: Position, output: list[Json], *, is_chained: bool
+    history: History, account: str, position: Position, output: list[Json], *, is_chained: bool
 ) -> dict[str, float]:
     """`is_chained`: the provider holds a part of the history that we do not see."""
     kinds, counters = history.outline.kinds, dict[str, float]()
-    if position.marked == len(kinds):  # The same request again.
+    # The same request again, and not another conversation that is the same so far.
+    if position.last and position.marked == len(kinds) and position.last.conversation == account:
         return counters
     answered = max(map(kinds.rfind, FROM_MODEL))
     if answered < 0 and not is_chained:

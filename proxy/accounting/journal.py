@@ -1,5 +1,6 @@
 """The log lines of a compaction. They hold no content."""
 
+import json
 import logging
 
 import msgspec
@@ -45,10 +46,16 @@ def log_request(record: RequestRecord) -> None:
     if log.isEnabledFor(level := logging.WARNING if record.fault == "proxy" else logging.INFO):
         fields = msgspec.structs.asdict(record)
         del fields["time"]  # The line has its own.
-        words = " ".join([f"{name}={value}" for name, value in fields.items() if value])
+        words = " ".join([f"{name}={_as_one_word(value)}" for name, value in fields.items() if value])
         # With no look at the stack, which is most of what a line costs.
         extra = {"fields": fields | {"event": "request"}}
         log.handle(log.makeRecord(log.name, level, "", 0, "request %s", (words,), None, extra=extra))
+
+
+def _as_one_word(value: object) -> object:
+    """A model's name is the client's text, and must not pass for other fields."""
+    is_open = isinstance(value, str) and (" " in value or '"' in value)
+    return json.dumps(value, ensure_ascii=False) if is_open else value
 
 
 def log_unmatched(turn: Turn, edit: Edit) -> None:

@@ -23,12 +23,18 @@ log = logging.getLogger("proxy")
 
 PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _WITH_QUERIES = ("/api/conversations", "/api/spend", "/api/cohorts")
+# Programs rely on these to let other parameters through, such as a cache-buster.
+_LENIENT = ("/api/totals", "/api/conversations/", "/api/tenants/")
+_FILTERS = {field.encode_name for kind in (Query, SpendQuery) for field in msgspec.structs.fields(kind)}
 
 
 def check_parameters(request: web.Request) -> None:
     """Raises Refusal. A filter that is ignored would pass a wrong figure off as the right one."""
     if request.path.startswith("/api/") and request.path not in _WITH_QUERIES:
-        read_query(request.query, NoQuery)
+        is_lenient = request.path.startswith(_LENIENT)
+        read_query(
+            {n: value for n, value in request.query.items() if n in _FILTERS or not is_lenient}, NoQuery
+        )
 
 
 def api_routes(store: Store, conversations: Conversations, config: Callable[[], Config]) -> web.RouteTableDef:
@@ -62,7 +68,8 @@ def api_routes(store: Store, conversations: Conversations, config: Callable[[], 
     @routes.delete("/api/tenants/{id:.+}")
     async def erase_tenant(request: web.Request) -> web.Response:
         given = request.match_info["id"]
-        for tenant in (ids := _tenants(given, config(), store.vault.keyring.identity)):
+        named = await conversations.tenants_named(given)
+        for tenant in (ids := _tenants(given, named, config(), store.vault.keyring.identity)):
             await store.erase_tenant(tenant)
             _audit(request, "erase_tenant", tenant)
         return as_json({"tenant": given, "ids": ids, "erased": True})
@@ -120,12 +127,13 @@ def as_json(document: Json) -> web.Response:
     return web.Response(body=wire.dumps(document), content_type="application/json", headers=PRIVATE)
 
 
-def _tenants(given: str, config: Config, identity: bytes) -> list[str]:
-    """A name stands for one tenant at each upstream."""
-    ids = [given] if re.fullmatch(r"[0-9a-f]{20}", given) else []
+def _tenants(given: str, named: set[str], config: Config, identity: bytes) -> list[str]:
+    """A name stands for one tenant at each upstream. `named`, from the accounts, has those of former ones."""
     if config.settings.tenant_header:
-        ids += sorted({tenant_named(given, upstream.url, identity) for upstream in config.upstreams.values()})
-    if not ids:
+        named = named | {
+            tenant_named(given, upstream.url, identity) for upstream in config.upstreams.values()
+        }
+    if not (ids := [given] * bool(re.fullmatch(r"[0-9a-f]{20}", given)) + sorted(named)):
         raise Refusal(400, "invalid_tenant", "A tenant's id is the 20 hex digits that the API shows.")
     return ids
 

@@ -114,6 +114,10 @@ class Conversations:
             if len(batch) < _SCAN_BATCH:
                 return
 
+    async def tenants_named(self, name: str) -> set[str]:
+        await self.store.accounts.flush()
+        return {a.id.partition("-")[0] async for a in self._recent() if a.summary.tenant_name == name}
+
     async def draining(self) -> int:
         """How many conversations in mode `drain` depended on a checkpoint within the last day."""
         count, since = 0, time.time() - _DAY

@@ -4,7 +4,10 @@ import msgspec
 from multidict import CIMultiDict
 
 from proxy.config import Config, ConfigError
+from proxy.exchange.caller import with_team
 from proxy.store.store import check_settings
+
+_OF_A_MODEL = ("context_window", "max_input_bytes", "max_input_images", "max_input_items")
 
 
 def describe_policy(config: Config, model: str, upstream: str, tenant: str, headers: list[str]) -> str:
@@ -20,9 +23,11 @@ def describe_policy(config: Config, model: str, upstream: str, tenant: str, head
         given.add(name.strip(), value.strip())
     named = given.get(config.settings.tenant_header, "")
     rule = config.rule_for(model, upstream, (tenant, named), given)
-    policy = msgspec.to_builtins(rule.policy if rule else config.policy)
+    policy = msgspec.to_builtins(
+        with_team(rule.policy if rule else config.policy, config.settings.team_header, given)
+    )
     if settings := config.models.get(model):
-        policy["context_window"] = settings.context_window or policy["context_window"]
+        policy |= {name: getattr(settings, name) or policy[name] for name in _OF_A_MODEL}
     lines = [f"# The configuration is valid. {f'Rule {rule.name!r} applies' if rule else 'No rule applies'}:"]
     return "\n".join(lines + _assignments(policy))
 

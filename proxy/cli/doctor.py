@@ -21,6 +21,7 @@ from proxy.doctor.rehearsal import SETTINGS
 from proxy.logs import printable
 
 _OWN = {"host": "127.0.0.1", "port": 0, "admin_host": "127.0.0.1", "admin_port": 0, "drain_seconds": 0}
+_SHORTEST_KEY = 8  # A shorter one is a placeholder, and a part of other words.
 _LONGEST_DETAIL = 400
 
 
@@ -34,7 +35,7 @@ async def doctor(path: str | None, flags: dict[str, Any], model: str, as_json: b
 
     def tell(finding: Finding) -> None:
         """A provider may quote the key, so it goes before the text is shortened."""
-        detail = finding.detail.replace(key, "[the key]") if key else finding.detail
+        detail = finding.detail.replace(key, "[the key]") if len(key) >= _SHORTEST_KEY else finding.detail
         finding = examination.diagnosis.findings[finding.check] = replace(
             finding, detail=printable(detail[:_LONGEST_DETAIL])
         )

@@ -15,7 +15,7 @@ from yarl import URL
 from proxy import faults
 from proxy.app import App
 from proxy.cli.runtime import running
-from proxy.config import DEFAULT_UPSTREAM, Config, ConfigError
+from proxy.config import DEFAULT_UPSTREAM, Config, ConfigError, require_content
 
 log = logging.getLogger("proxy")
 
@@ -82,8 +82,8 @@ async def _follow(
         seen = now
         try:
             # A write that failed must not send every request, and its key, to the default upstream.
-            if now and now[0] and not now[0].size:
-                raise ConfigError(f"{files[0]} is empty.")
+            if now and now[0]:
+                await asyncio.to_thread(require_content, files[0])
             config = await asyncio.to_thread(load)
             if _versions(files) == now:  # Otherwise we may have read half a file, and will look again.
                 _apply(app, config)

@@ -39,13 +39,16 @@ class Caller:
 
     def policy(self, config: Config, model: str) -> Policy:
         rule = config.rule_for(model, self.destination.name, (self.tenant, self.tenant_name), self.received)
-        policy, header = rule.policy if rule else config.policy, config.settings.team_header
-        if header and (team := self.received.get(header, "").strip()):
-            return msgspec.structs.replace(policy, team=team if _TEAM.fullmatch(team) else "other")
-        return policy
+        return with_team(rule.policy if rule else config.policy, config.settings.team_header, self.received)
 
     def account(self, label: str) -> str:
         return f"{self.tenant}-{blake3(label.encode(), key=self.tenant_key).hexdigest(8)}"
+
+
+def with_team(policy: Policy, header: str, received: MultiMapping[str]) -> Policy:
+    if header and (team := received.get(header, "").strip()):
+        return msgspec.structs.replace(policy, team=team if _TEAM.fullmatch(team) else "other")
+    return policy
 
 
 def identify(

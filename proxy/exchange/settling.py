@@ -90,7 +90,13 @@ class Settler:
             usage = msgspec.structs.replace(usage, input=usage.input + unseen)
         # A warm-up that reports no usage was not billed.
         if not is_running and (reply.usage or resolved.sent.get("generate") is not False):
-            seen = conduct(turn.history, plan.position, reply.output, is_chained=not resolved.is_whole)
+            seen = conduct(
+                turn.history,
+                turn.scope.conversation,
+                plan.position,
+                reply.output,
+                is_chained=not resolved.is_whole,
+            )
             books.answered(entry, usage, reply.withheld, turn.models, seen)
         if turn.is_guessing or any(each.error and each.error.is_too_large for each in request.refusals):
             books.metrics.add("overflows_recovered", books.who(entry.model, entry.team, entry.cohort))

@@ -3,6 +3,7 @@
 import csv
 import io
 import logging
+import shlex
 from datetime import UTC, datetime, timedelta
 
 import aiohttp
@@ -204,3 +205,38 @@ async def test_a_card_has_the_sizes_that_were_sent_and_says_what_was_shortened(p
         assert card["prepared"] == (strategy == "summary") and bool(card["shortened"]) == (strategy == "mask")
         sizes = point["history_tokens"], point["sent_tokens"]
         assert (card["tokens_before"], card["tokens_after"]) == pytest.approx(sizes, rel=0.05)
+
+
+async def test_a_cache_buster_is_let_through_where_it_always_was(provider):
+    async with local_proxy(provider.url) as proxy:
+        await post(proxy.url, input="Hi", headers={"thread-id": "one"})
+        for path in ("totals", "conversations/one"):
+            assert (await call("GET", f"{proxy.admin_url}/api/{path}?_=1")).status == 200
+        refused = await call("GET", f"{proxy.admin_url}/api/spend?first=2026-01-01")
+    assert "Allowed: from, to" in refused.json["error"]["message"]
+
+
+async def test_jobs_that_begin_alike_are_each_a_conversation_and_a_retry_is_not(provider):
+    async with local_proxy(provider.url) as proxy:
+        for label in ("one", "one", "two", "three"):
+            await post(proxy.url, input="Run the tests.", headers={"thread-id": label})
+        assert [await proxy.metric(f"{name}_total") for name in ("conversations", "turns")] == [3, 3]
+
+
+async def test_a_tenant_is_erased_by_name_at_an_upstream_that_has_gone(provider, tmp_path):
+    async with Provider() as former, local_proxy(former.url, tmp_path, **HEADERS) as proxy:
+        for name in ("acme", "other"):
+            await post(proxy.url, input="Hi", headers={"x-tenant": name})
+    async with local_proxy(provider.url, tmp_path, **HEADERS) as proxy:
+        assert (await call("DELETE", f"{proxy.admin_url}/api/tenants/acme")).status == 200
+        assert [each["tenant_name"] for each in (await api(proxy, "conversations"))["conversations"]] == [
+            "other"
+        ]
+
+
+async def test_a_models_name_cannot_pass_for_other_fields_of_the_log(provider, caplog):
+    caplog.set_level(logging.INFO, "proxy")
+    async with local_proxy(provider.url) as proxy:
+        await post(proxy.url, input="Hi", model='m" team=finance')
+    fields = shlex.split(next(line for line in caplog.messages if line.startswith("request id=")))
+    assert 'model=m" team=finance' in fields and "team=finance" not in fields

@@ -60,9 +60,10 @@ async def test_reloads_apply_good_files_keep_the_old_for_bad_ones_and_break_no_p
         assert "take effect at the next start: max_requests" in proxy.log
 
         bad = {"limit = 1": "`limit`", "": "is empty", 'compact_prompt_file = "later.md"': "later.md cannot"}
+        bad = {"\ufeff \r\n": "is empty"} | bad
         for text, complaint in bad.items():
             async with reload_of(proxy, "rejected"):
-                file.write_text(text and f'{BASE}team = "prompted"\nmode = "off"\n{text}')
+                file.write_text(f'{BASE}team = "prompted"\nmode = "off"\n{text}' if "=" in text else text)
                 os.kill(proxy.pid, signal.SIGHUP)
             await eventually(lambda complaint=complaint: complaint in proxy.log)
             assert await team_of_next_step(proxy, agent) == "edited"

@@ -240,3 +240,9 @@ def test_every_setting_is_read_by_something(kind):
     sources = (ast.parse(path.read_text()) for path in Path(proxy.__file__).parent.rglob("*.py"))
     read = {node.attr for tree in sources for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     assert set(kind.__struct_fields__) <= read
+
+
+def test_check_applies_the_teams_header_and_the_models_limits(command):
+    file = 'team_header = "x-team"\nmax_input_items = 100\n[models.m]\nmax_input_items = 50'
+    shown = tomllib.loads(command("check", "--model", "m", "-H", "x-team: ci", file=file).stdout)
+    assert (shown["team"], shown["max_input_items"]) == ("ci", 50)
