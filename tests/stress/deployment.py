@@ -112,9 +112,11 @@ class Replica(ProxyProcess):
         self._deployment.shown(text)
         # On a busy machine a store can time out unasked, and the log leaves out repeats.
         before, self._store_faults = self._store_faults, float((_STORE_FAULTS.findall(text) or [0])[0])
-        if self._store_faults > before:
+        gauges = {name: float(value) for name, value in _GAUGE.findall(text)}
+        # One that has given the store up counts no more faults.
+        if self._store_faults > before or gauges.get("store_up") == 0 or gauges.get("unsaved_checkpoints"):
             self._deployment.store_troubles.add(_SETTLING_SECONDS)
-        return {name: float(value) for name, value in _GAUGE.findall(text)}
+        return gauges
 
     def kill(self, gently=False):
         """It is started again at once, as a supervisor would."""
