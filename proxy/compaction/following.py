@@ -75,9 +75,12 @@ class Follower:
     async def _move(self, turn: Turn, trail: Trail, change: Comparison, found: Found) -> bool:
         store, scope, history = self._store, turn.scope, turn.history
         floor = history.count_at(found.active[0].fingerprint) if found.active else 0
-        if change.indexes[min(change.lost) - 1] < floor:
-            return False  # It has been compacted as it stands, so it is another branch and no pruned copy.
         old = await store.find(scope, trail.prints[: change.same * SIZE])
+        # If it was compacted as it stands, it is another branch. But a fork may have moved ours there.
+        if change.indexes[min(change.lost) - 1] < floor and found.active[0].id not in {
+            c.id for c in old.active
+        }:
+            return False
         known = _places(found)
 
         async def news(checkpoints: list[Checkpoint], least: int) -> list[Checkpoint]:

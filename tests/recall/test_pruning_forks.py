@@ -12,7 +12,9 @@ from tests.support.agent import post
 PARENT, FORK = {"thread-id": "parent"}, {"thread-id": "fork"}
 
 
-@pytest.mark.parametrize("mover", ["before the fork's request", "after the fork's first request"])
+@pytest.mark.parametrize(
+    "mover", ["before the fork's request", "before the fork prunes more", "after the fork's first request"]
+)
 async def test_a_fork_keeps_hidden_steps_under_a_checkpoint_that_its_parent_moved(
     start, provider, model, mover
 ):
@@ -35,6 +37,8 @@ async def test_a_fork_keeps_hidden_steps_under_a_checkpoint_that_its_parent_move
         if not is_parent_first:
             await client.step()
         await post(rig.url, headers=PARENT, **parents)
+        if mover.endswith("more"):
+            uncovered["output"] = "[Cleared]"
         await client.step()
         assert len(recalled(provider.client_calls[-1])) == 1
 
