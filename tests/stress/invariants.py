@@ -283,10 +283,10 @@ class Judge:
         digests, tokens = call.digests[1:], count_tokens(call.input[1:])
         is_extension = digests == expected
         if trail and (joined := _after_recall(attempt, before)):
-            stems, hidden_tokens, tail = joined
+            stems, hidden_tokens, awaited, tail = joined
             has_stem = any(digests[: len(stem)] == stem for stem in stems)
             is_extension = has_stem and digests[len(digests) - len(tail) :] == tail
-            would_be += hidden_tokens
+            would_be += hidden_tokens + count_tokens([i for i in call.input if _answers(i, awaited)])
         now = Trail(len(history), digests, tokens, handoffs, before.earlier | handoffs, False, attempt.began)
         now.is_first_use = bool(handoffs - before.earlier)
         self.seen["requests under a checkpoint"] += len(call.input) != len(history)
@@ -313,7 +313,8 @@ class Judge:
 
 def _after_recall(attempt, before):
     """If the history goes on from a response with a recall: all that the provider had read and written
-    by its end, how much of that the client lacks, and what the client has added."""
+    by its end, how much of that the client lacks, the recalls that awaited results, and what the client
+    has added."""
     for at, item in enumerate(attempt.history[before.length :], before.length + 1):
         if earlier := attempt.conversation.joined.get(item.get("id")):
             first, last = earlier.hops[0], earlier.hops[-1]
@@ -321,8 +322,13 @@ def _after_recall(attempt, before):
             hidden = count_tokens(last.input + last.output) - count_tokens(first.input)
             # Its twin may have been sent under a newer checkpoint, and so be the input to extend.
             stems = [stem, before.digests + stem[len(first.digests) - 1 :]]
-            return stems, hidden, [measure_item(item)[0] for item in attempt.history[at:]]
+            awaited = {item["call_id"] for item in last.output if item.get("name") == TOOL}
+            return stems, hidden, awaited, [measure_item(item)[0] for item in attempt.history[at:]]
     return None
+
+
+def _answers(item, call_ids):
+    return "output" in item and item.get("call_id") in call_ids
 
 
 def _began(attempt):
