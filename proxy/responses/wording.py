@@ -34,7 +34,10 @@ _CONTEXT = _any_of(
     r"context ?(?:window|length|size|limit)|max model len|n ctx|sequence length|max seq|上下文|コンテキスト",
     r"(?:input|prompt) (?:token|length)|model maximum|trying to keep the first",
 )
-_INPUT = _any_of(r"\b(?:context|input|prompt|messages?|conversation|history|tokens?)\b|输入|トークン")
+# Not as the start of a path to one field, such as `messages.2.content`.
+_INPUT = _any_of(
+    r"\b(?:context|input|prompt|messages?|conversation|history|tokens?)\b(?![.\[]\d)|输入|トークン"
+)
 _TOKENS = _any_of(r"token|context")
 _IMAGES = _any_of(
     r"(?:number of|many|than \d+|most \d+|\d+) (?:\w+ )?image|image count|images? (?:per|limit)"
@@ -54,7 +57,7 @@ _OUTPUT_CAP = _any_of(r"max ?(?:output|completion|new)? ?tokens|(?:output|comple
 # One value is at fault, so no shorter history would help.
 _ONE_VALUE = _any_of(
     r"string too long|'(?!input')[\w.\[\] ]+': array too long|many (?:tools|functions)",
-    r"image (?:size |dimensions? )?(?:exceeds|is too)",
+    r"image (?:size |dimensions? )?(?:exceed|is too)|string should have at most",
     r"(?:name|id|key|description|metadata|schema|url)'? (?:is |was )?(?:too long|exceeds)",
 )
 _TURNS = _any_of(
@@ -64,7 +67,7 @@ _TURNS = _any_of(
 _ANOTHER_MATTER = _any_of(
     r"\btool|function|call id|reasoning|\brole|not found|not exist|unsupported|not support|unknown|unrecogni",
     r"missing|required|invalid '|expected|schema|policy|filter|flagged|moderation|safety",
-    r"encrypted|api key|must be",
+    r"encrypted|api key|must be|image|audio|pdf|file (?:data|id|type|url)|download|base64|messages\.\d",
 )
 _NUMBER = r"(?<![\w.,-])(\d{1,3}(?:,\d{3}){1,3}|\d{1,12})(?![\w-]|[.,]\d)"
 _STATED_WINDOW = _any_of(

@@ -50,7 +50,8 @@ class Stage:
                 turn, plan, cause.refused_tokens or measured, is_notice=bool(cause.notice), settled=settled
             )
         if (context := scene.irreducible) * min(1.0, scene.scale) >= plan.window.tokens:
-            if plan.window.source == "assumed" and not cause.is_refusal:
+            # Only the provider can show that a guess was too low.
+            if plan.window.source in ("assumed", "learned") and not cause.is_refusal:
                 return None
             raise _context_too_large(context, plan.window)
         report = first_report(turn, cause, scene)

@@ -25,7 +25,7 @@ def compacted_input(compaction: Compaction) -> list[Item]:
     room = compaction.capacity * 98 // 100 - scene.fixed
     older, trailing = past[:-_TRAILING_ITEMS], past[-_TRAILING_ITEMS:]
     past = older + shrink.squeezed(trailing, room - total(older), frozenset({Kind.RESULT}))
-    if total(past) > room or len(past) > compaction.room_for_items.items:
+    if total(past) > room or len(past) > compaction.room_in_a_call.items:
         raise TooLong("the history is too long for the provider to compact")
     return scene.leading + past
 

@@ -97,8 +97,15 @@ class Compaction:
 
     @property
     def room_for_items(self) -> Load:
+        return self._room_with(self.turn.model)
+
+    @property
+    def room_in_a_call(self) -> Load:
+        return self._room_with(self.model)
+
+    def _room_with(self, model: str) -> Load:
         """What the provider takes, less the request's other fields, its leading context and our own words."""
-        most, body = self.windows.most(self.turn, self.turn.model), self.turn.history.body
+        most, body = self.windows.most(self.turn, model), self.turn.history.body
         fixed = load_in(self.scene.leading)
         size = len(body.data) - len(body.run()) + fixed.bytes + _OUR_BYTES
         return Load(most.bytes - size, most.images - fixed.images, most.items - fixed.items - _OUR_ITEMS)
@@ -127,16 +134,16 @@ class Compaction:
         self, route: str, fields: Fields, items: list[Item], read: Callable[[Reply], T], retries: int
     ) -> T:
         """Call until `read` accepts a completed reply, pausing after each passing fault."""
-        attempt, (body, items) = 0, await asyncio.to_thread(self._body, fields, items, self.room_for_items)
+        attempt, (body, items) = 0, await asyncio.to_thread(self._body, fields, items, self.room_in_a_call)
         while True:
             reply = await self._call(route, body, items)
             if reply.error and reply.error.is_about_turns and not self.is_strict:
                 self.is_strict = self.was_refused_for_turns = True
                 return await self.ask(route, fields, items, read, retries)
             if reply.error and reply.error.excess:
-                room, sent = self.room_for_items, load_in(items)._replace(bytes=len(body))
-                self.windows.exceeded(self.turn, self.turn.model, reply.error.excess, sent)
-                if self.room_for_items != room:
+                room, sent = self.room_in_a_call, load_in(items)._replace(bytes=len(body))
+                self.windows.exceeded(self.turn, self.model, reply.error.excess, sent)
+                if self.room_in_a_call != room:
                     raise Overflowed("the side call was too large", reply.error)
             try:
                 await self._require_completed(reply, items)

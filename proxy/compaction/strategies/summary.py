@@ -129,7 +129,7 @@ def _chunks(compaction: Compaction, request: Request) -> list[list[Item]]:
     if compaction.model != compaction.turn.model:  # It may refuse them, and has no cache to keep.
         scene = replace(scene, past=breakpoints.removed(scene.past))
     answered = scene.answered
-    most = compaction.room_for_items
+    most = compaction.room_in_a_call
     most_items = most.items // (1 + compaction.is_strict)  # Strict turns may double them.
     # Each call sets attachments aside as it needs to, so only the bytes of text take more calls.
     texts = [item for item in scene.past if not item.hidden_tokens]
