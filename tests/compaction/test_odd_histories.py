@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.compaction.rig import dumped, image
+from tests.compaction.rig import assistant, dumped, image
 from tests.support.agent import TOOL, user, words
 
 ISSUED = "call_Zk4q{:04}Tr8mWx2Lp0aB"
@@ -46,7 +46,7 @@ def reads(numbers, tokens=1500, ids=ISSUED):
     return [item for n in numbers for item in function(ids.format(n), f"Result {n}\n{words(tokens)}")]
 
 
-@pytest.mark.parametrize("ids", ["call_{}", "functions.read:{}", "call_{:08}", "toolcall{}", "ReadFile-{}"])
+@pytest.mark.parametrize("ids", ["call_{}", "functions.read:{}", "call_{:08}", "toolCall{}", "ReadFile-{}"])
 async def test_a_shorter_result_under_a_counter_is_another_runs(start, ids):
     rig = await start(**TRIMMING)
     for verdict in ("12 tests failed in the first run.", "All passed."):
@@ -91,3 +91,36 @@ async def test_any_kind_of_result_can_be_pruned_under_a_checkpoint(start, step):
         ]
         actions.append((await rig.send([user("Work."), *old, *reads(range(3, 22 + pruned))])).action)
     assert actions == ["compacted", "reused", "reused"]
+
+
+TASK, STEERING = user("Port the parser to Rust, and keep all of its tests as they are."), user("Use tabs.")
+OPENINGS = {
+    "among several messages": [user("Here is the log."), TASK, user("Attached: notes.txt")],
+    "after an interruption": [
+        user("Fix the docs."),
+        *function("c0", "ok"),
+        user("<turn_aborted>The user interrupted the turn.</turn_aborted>"),
+        TASK,
+        *function("c1", "ok"),
+        STEERING,
+    ],
+    "resumed after an interruption": [
+        TASK,
+        *function("c0", "ok"),
+        user("<turn_aborted></turn_aborted>"),
+        user("Go on."),
+    ],
+    "steered after a remark": [
+        TASK,
+        *function("c0", "ok"),
+        assistant("Reading.", phase="commentary"),
+        STEERING,
+    ],
+}
+
+
+@pytest.mark.parametrize("opening", OPENINGS)
+async def test_a_reset_keeps_the_task_in_hand(start, opening):
+    rig = await start(strategy="reset", context_window=8000)
+    assert (await rig.send(OPENINGS[opening] + reads(range(6)))).action == "compacted"
+    assert TASK in rig.sent

@@ -78,9 +78,14 @@ def _with_task(ledger: Ledger, items: list[Item]) -> Ledger:
     """A plan lasts as long as its task."""
     plan, age, task = ledger.plan, ledger.plan_age, ledger.task
     said: Item | None = None
+    was_interrupted = False
     for item in items:
+        was_interrupted |= turns.is_interruption(item)
         if item.kind is Kind.USER and not turns.is_reminder(item):
             has_ended = turns.is_answer(said) if said else not task
+            if was_interrupted and not turns.may_go_on(None, item):
+                task = 0
+            was_interrupted = False
             age += _PLAN_LIFE if has_ended and not turns.may_go_on(said, item) else 1
             task, said = item.handle if has_ended or not task else task, item
         elif item.kind in FROM_MODEL:

@@ -17,6 +17,7 @@ _MAX_OLD_VERSIONS_TOKENS = 10_000
 _MAX_AGENT_MESSAGE_TOKENS = 10_000
 _MAX_OFFER_TOKENS = 4000
 _FINAL_AGENT_MESSAGE = "Message Type: FINAL_ANSWER"
+_MOST_OPENING_MESSAGES = 4
 _LEAST_USEFUL_CLIP = 64
 _SHORT_MESSAGE_TOKENS = 200
 
@@ -155,13 +156,15 @@ def has_new_task(scene: Scene) -> bool:
 
 
 def live_tasks(scene: Scene) -> list[int]:
-    """The inputs that the model is working on: the newest, and the one that began the turn."""
+    """The inputs that the model is working on: the newest, and those that began the turn."""
     if has_new_task(scene):
         return []
     seen = [i for i in range(scene.answered) if scene.past[i].kind is Kind.USER]
     seen = [i for i in seen if not turns.is_reminder(scene.past[i])] or seen
     opening = [i for i in seen[:-1] if scene.past[i].handle == scene.ledger.task != 0]
-    return seen[-1:] + opening
+    while opening and opening[-1] + 1 < seen[-1] and scene.past[opening[-1] + 1].kind is Kind.USER:
+        opening.append(opening[-1] + 1)
+    return seen[-1:] + opening[:_MOST_OPENING_MESSAGES]
 
 
 def _open_calls(scene: Scene) -> set[int]:

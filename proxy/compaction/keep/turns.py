@@ -25,7 +25,12 @@ def is_reminder(item: Item) -> bool:
 
 
 def is_answer(item: Item) -> bool:
-    return item.kind is Kind.MODEL and (item.type == "message" or item.id.startswith("msg_"))
+    is_message = item.kind is Kind.MODEL and (item.type == "message" or item.id.startswith("msg_"))
+    return is_message and item.value().get("phase") != "commentary"
+
+
+def is_interruption(item: Item) -> bool:
+    return item.kind is Kind.CONTEXT and text_of(item.value()).lstrip().startswith("<turn_aborted>")
 
 
 def may_go_on(answer: Item | None, reply: Item) -> bool:
