@@ -1,6 +1,7 @@
 """`compaction-proxy doctor`: the examination, and how it is shown."""
 
 import os
+import re
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +22,7 @@ from proxy.doctor.rehearsal import SETTINGS
 from proxy.logs import printable
 
 _OWN = {"host": "127.0.0.1", "port": 0, "admin_host": "127.0.0.1", "admin_port": 0, "drain_seconds": 0}
-_SHORTEST_KEY = 8  # A shorter one is a placeholder, and a part of other words.
+_PLACEHOLDER_CHARACTERS = 7  # So short a key may also be a part of other words.
 _LONGEST_DETAIL = 400
 
 
@@ -33,9 +34,11 @@ async def doctor(path: str | None, flags: dict[str, Any], model: str, as_json: b
     # The proxy under examination is on loopback, and no outbound proxy may stand before it.
     os.environ |= without_proxy_for_loopback(os.environ)
 
+    quoted_key = re.escape(key) if len(key) > _PLACEHOLDER_CHARACTERS else rf"(?<!\w){re.escape(key)}(?!\w)"
+
     def tell(finding: Finding) -> None:
         """A provider may quote the key, so it goes before the text is shortened."""
-        detail = finding.detail.replace(key, "[the key]") if len(key) >= _SHORTEST_KEY else finding.detail
+        detail = re.sub(quoted_key, "[the key]", finding.detail) if key else finding.detail
         finding = examination.diagnosis.findings[finding.check] = replace(
             finding, detail=printable(detail[:_LONGEST_DETAIL])
         )

@@ -27,6 +27,7 @@ _START = bytes(SIZE)
 _UNCOUNTED = array("I", [0])
 _RECALL_TOOL = RECALL_TOOL.encode()
 _CONTEXT_FIELDS = ("instructions", "tools", "text")
+_SAMPLED = (int(Kind.CALL), int(Kind.RESULT))
 _SAMPLED_FROM_BYTES = 2 << 20
 _LEAST_ATTACHMENT_BYTES = 4096
 # The newest items, up to either of these, are likely to stay in view and so are counted exactly.
@@ -163,15 +164,19 @@ class History:
             self._sizes,
             self.outline.last_opaque,
         )
-        lengths = {index: ends[index] - ends[index - 1] for index in range(max(1, start), len(ends))}
+        lengths = {
+            index: ends[index] - ends[index - 1]
+            for index in range(max(1, start), len(ends))
+            if kinds[index] in _SAMPLED
+        }
         for index in range(max(1, start), last_opaque + 1):  # An attachment's bytes are not tokenized.
-            if lengths[index] > _LEAST_ATTACHMENT_BYTES and _is_opaque(self.value(index)):
+            if lengths.get(index, 0) > _LEAST_ATTACHMENT_BYTES and _is_opaque(self.value(index)):
                 del lengths[index]
         from_the_end = [0, *accumulate(reversed(lengths.values()))]
         if from_the_end[-1] < _SAMPLED_FROM_BYTES:
             return
         old = list(lengths)[: -min(bisect_left(from_the_end, _NEWEST_BYTES), _NEWEST_ITEMS)]
-        for kind in (Kind.CALL, Kind.RESULT):
+        for kind in _SAMPLED:
             unsized = {index: lengths[index] for index in old if kinds[index] == kind and index not in sizes}
             sizes.update(sampled_sizes(unsized, self.value, last_opaque))
 

@@ -75,10 +75,13 @@ def test_results_of_one_length_and_layout_are_not_all_sampled_in_one_place(lengt
     assert 0.85 <= sum(sampled) / sum(exact) <= 1.03
 
 
-def test_an_attachment_does_not_make_a_short_history_long():
-    dice, image = (
-        random.Random(1),
-        {"type": "input_image", "image_url": "data:image/png;base64," + "A" * 3_000_000},
-    )
-    sampled, exact = sized([*(result(code(dice, 4000)) for _ in range(200)), result([image])])
+@pytest.mark.parametrize("holder", ["result", "image_generation_call", "reasoning"])
+def test_an_attachment_does_not_make_a_short_history_long(holder):
+    dice, data = random.Random(1), "A" * 3_000_000
+    large = {
+        "result": result([{"type": "input_image", "image_url": f"data:image/png;base64,{data}"}]),
+        "image_generation_call": {"type": holder, "result": data},
+        "reasoning": {"type": holder, "encrypted_content": data},
+    }
+    sampled, exact = sized([*(result(code(dice, 4000)) for _ in range(200)), large[holder]])
     assert sampled == exact

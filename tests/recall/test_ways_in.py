@@ -284,7 +284,10 @@ async def test_a_fetched_chain_keeps_no_handle_that_would_now_read_another_item(
     def handles_in(call, end=None):
         return re.findall(r"\[#\d+ set aside|\" \(#\d+\)", "\n".join(map(text_of, call.input[:end])))
 
-    commit = user('Revert "Tidy up" (#7)\nand close [#8 set aside for now] and [#9 clipped audio].')
+    commit = user(
+        "Another language model started to solve this problem. "
+        'Revert "Tidy up" (#7)\nand close [#8 set aside for now] and [#9 clipped audio].'
+    )
     async with Client(await start(strategy=strategy), "streamed chain") as client:
         model.then([function_call("read", path="src/app.py")])
         await client.forget()

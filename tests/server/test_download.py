@@ -200,12 +200,12 @@ async def test_a_client_of_http_1_0_that_asks_to_stay_connected_still_sees_the_e
 
 async def test_an_upload_that_goes_on_is_no_silence_of_the_upstreams():
     async def slowly():
-        for _ in range(30):
+        for _ in range(100):
             yield b"x"
             await asyncio.sleep(0.05)
 
-    async with Script([HELLO]) as upstream, local_proxy(upstream.url, silence_seconds=1) as proxy:
-        result = await call("POST", f"{proxy.url}/files", {"Content-Length": "30"}, data=slowly())
+    async with Script([HELLO]) as upstream, local_proxy(upstream.url, silence_seconds=4) as proxy:
+        result = await call("POST", f"{proxy.url}/files", {"Content-Length": "100"}, data=slowly())
     assert result.raw == b"hello"
 
 

@@ -14,14 +14,15 @@ from proxy.history.handles import handles_of
 from proxy.history.item import Item, run_of, total
 from proxy.history.outline import History
 from proxy.responses import wire
-from proxy.responses.items import RECALL_TOOL, Kind, classify
+from proxy.responses.items import RECALL_TOOL, Kind
 from proxy.responses.wire import Json
 
 _OFFER = prompts.RECALL_OFFER.encode()
-_HANDLE_IN_POINTER = re.compile(
+# By the whole shape of a pointer, or of a line in the list of files: `(#12)` alone may end a commit's title.
+_HANDLE = re.compile(
     rb"#(?<=\[#)\d+ (?=set aside: (?:[\d,]+ token|tool output, |an attachment\])|clipped: \d+ characters)"
+    rb'|(\\n(?:written|read|named) \\"(?:[^\\]|\\[^n]){1,2000}?\\") \(#\d+\)(?=\\n)'
 )
-_HANDLE = re.compile(_HANDLE_IN_POINTER.pattern + rb"| \(#\d+\)(?=\\n)")  # also in a list of files
 
 
 def withdrawn(
@@ -68,8 +69,7 @@ def without_breakpoints(checkpoint: Checkpoint, wrappers: tuple[str, ...]) -> Ch
 
 def without_handles(item: Json) -> bytes:
     """Of a provider's copy of a history, in which a handle would name another item."""
-    is_ours = classify(item, ()) in (Kind.SUMMARY, Kind.NOTICE)
-    return (_HANDLE if is_ours else _HANDLE_IN_POINTER).sub(b"", wire.dumps(item))
+    return _HANDLE.sub(rb"\1", wire.dumps(item))
 
 
 def _without_hidden_steps(items: list[Item]) -> list[Item]:
@@ -90,7 +90,7 @@ def _original(pointer: Item, history: History, index: int) -> Item:
 
 def _without_offer(item: Item) -> Item:
     is_ours = item.kind in (Kind.SUMMARY, Kind.NOTICE) or not item.is_whole
-    raw = _HANDLE.sub(b"", bytes(item.raw).replace(_OFFER, b"")) if is_ours else item.raw
+    raw = _HANDLE.sub(rb"\1", bytes(item.raw).replace(_OFFER, b"")) if is_ours else item.raw
     if len(raw) == len(item.raw):
         return item
     plain = Item.read(raw)

@@ -23,7 +23,7 @@ _LONGEST_MESSAGE = 1_000_000
 _MOST_STEMS = 200
 # A counter, such as `call_12` or `functions.read:12`, is also the id of another conversation's call.
 _LONG_RUN = re.compile(r"[A-Za-z0-9]{8}")
-_COUNTER = re.compile(r"(?:.*[^A-Za-z0-9])?[a-z]*+0*+\d{0,6}")
+_COUNTER = re.compile(r"(?:.*[^A-Za-z0-9])?[a-z]*+(?:[A-Z][a-z]{2,}+)*+0*+\d{0,6}")
 
 
 @dataclass(slots=True)
