@@ -19,9 +19,9 @@ from tests.support.process import COMMAND, free_port
 KEY = "sk-doctor-secret"
 
 
-async def doctor(url, *options, model="gpt-5.5"):
+async def doctor(url, *options, model="gpt-5.5", key=KEY):
     command = [COMMAND, "doctor", "--upstream", url, "--model", model, *options]
-    async with running(*command, env={"OPENAI_API_KEY": KEY}, stdout=PIPE, stderr=PIPE) as process:
+    async with running(*command, env={"OPENAI_API_KEY": key}, stdout=PIPE, stderr=PIPE) as process:
         out, err = (text.decode() for text in await asyncio.wait_for(process.communicate(), 600))
     assert KEY not in out + err and "Traceback" not in err and "fewer than 50,000 tokens" in out + err
     return process.returncode, json.loads(out) if "--json" in options else out
@@ -101,3 +101,9 @@ async def test_with_no_first_answer_nothing_else_is_claimed(fault, status, words
     assert words in report["checks"].pop("connection")["detail"] and set(statuses(report).values()) == {
         "unknown"
     }
+
+
+async def test_a_short_key_is_hidden_only_where_it_is_a_word():
+    async with Provider(faults=[Fault("status", status=401, body=error_body("Bad token: ok"))]) as provider:
+        _, report = await doctor(provider.url, "--json", key="ok")
+    assert "Bad token: [the key]" in report["checks"]["connection"]["detail"]
