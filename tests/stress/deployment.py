@@ -114,7 +114,7 @@ class Replica(ProxyProcess):
         before, self._store_faults = self._store_faults, float((_STORE_FAULTS.findall(text) or [0])[0])
         gauges = {name: float(value) for name, value in _GAUGE.findall(text)}
         # One that has given the store up counts no more faults.
-        if self._store_faults > before or gauges.get("store_up") == 0 or gauges.get("unsaved_checkpoints"):
+        if self._store_faults > before or gauges.get("store_up") == 0:
             self._deployment.store_troubles.add(_SETTLING_SECONDS)
         return gauges
 
