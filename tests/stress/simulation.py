@@ -14,7 +14,7 @@ import psutil
 from tests.stress import report, transport
 from tests.stress.agent import Agent, styles_for
 from tests.stress.deployment import STORE_SECONDS, Deployment, ReleaseReplica, Replica
-from tests.stress.invariants import FAIL_OPEN, VALID, Judge
+from tests.stress.invariants import FAIL_OPEN, PERSISTED, VALID, Judge
 from tests.stress.records import Attempt, Conversation, marks_in
 from tests.stress.stores import LOSSES, STORES
 from tests.stress.witness import AimedFault, Witness
@@ -246,7 +246,12 @@ class Simulation:
             async with self._store.suffering(disaster, deployment.replicas):
                 await asyncio.sleep(STORE_SECONDS * 1.5)
             wrong = await deployment.until(store_up=1, unsaved_checkpoints=0)
-        self.judge.require(not wrong, FAIL_OPEN, f"after the store was {disaster}: {wrong}")
+        self._require_settled(wrong, f"after the store was {disaster}")
+
+    def _require_settled(self, wrong, when):
+        """While we wait for unsaved checkpoints their loss is excused, so only this can name the cause."""
+        is_unsaved = wrong.get("unsaved_checkpoints") and "store_up" not in wrong
+        self.judge.require(not wrong, PERSISTED if is_unsaved else FAIL_OPEN, f"{when}: {wrong}")
 
     async def _until_requests(self, count):
         while self.requests < count and not self._has_failed:
@@ -275,7 +280,7 @@ class Simulation:
         await self._session.close()
         idle = ("requests_in_flight", "in_flight_bytes", "compactions_running", "unsaved_checkpoints")
         wrong = await self.deployment.until(**dict.fromkeys(idle, 0))
-        self.judge.require(not wrong, FAIL_OPEN, f"with no client left: {wrong}")
+        self._require_settled(wrong, "with no client left")
         # Conversations that run at once each try a feature, on each model and after each loss of the store.
         tried = self.seen["features tried and refused"]
         self.judge.require(tried < self.requests / 10, VALID, f"{tried} calls used what had been refused")
