@@ -143,7 +143,8 @@ class Joiner:
 
     def _hide(self, event: Json, item: Json) -> list[Piece]:
         self._join(event)
-        self._hidden |= _marks(item.get("id"), event) if event.get("type") != _DONE else set()
+        if event.get("type") != _DONE:  # By its end, a later item may have taken its id or index.
+            self._hidden |= _marks(item.get("id"), event)
         self._is_followed_by_hidden = True
         return []
 

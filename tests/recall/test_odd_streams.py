@@ -15,6 +15,11 @@ def first_item_ends_last(events):
     return [*(event for event in events[:-1] if event not in late), *late, events[-1]]
 
 
+def first_item_ends_once_the_next_has_begun(events):
+    at = next(index for index, event in enumerate(events) if event["type"] == DONE)
+    return [*events[:at], events[at + 1], events[at], *events[at + 2 :]]
+
+
 @pytest.mark.parametrize("way", ["streamed chain", "socket chain"])
 @pytest.mark.parametrize("called", [function_call("read"), recall()], ids=["call", "recall"])
 async def test_items_keep_their_order_whichever_ends_first(start, provider, model, way, called):
@@ -49,14 +54,15 @@ async def test_a_keep_alive_overtakes_reasoning_that_waits_and_leaves_no_gap(
     assert [event["type"] for event in client.events[2:4]] == ["keepalive"] * 2
 
 
+@pytest.mark.parametrize("ordered", [list, first_item_ends_once_the_next_has_begun])
 @pytest.mark.parametrize("same", [{"item_id": "item_0"}, {"output_index": 0}], ids=str)
-async def test_a_call_that_shares_the_recalls_id_or_index_is_streamed(start, provider, model, same):
+async def test_a_call_that_shares_the_recalls_id_or_index_is_streamed(start, provider, model, same, ordered):
     def all_alike(events):
         for event in events:
             event |= {name: value for name, value in same.items() if name in event}
             if "item" in event:
                 event["item"]["id"] = same.get("item_id", event["item"]["id"])
-        return events
+        return ordered(events)
 
     async with Client(await start(), "stream") as client:
         await client.forget()
