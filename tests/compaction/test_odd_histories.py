@@ -46,7 +46,9 @@ def reads(numbers, tokens=1500, ids=ISSUED):
     return [item for n in numbers for item in function(ids.format(n), f"Result {n}\n{words(tokens)}")]
 
 
-@pytest.mark.parametrize("ids", ["call_{}", "functions.read:{}", "call_{:08}", "toolCall{}", "ReadFile-{}"])
+@pytest.mark.parametrize(
+    "ids", ["call_{}", "functions.read:{}", "call_{:08}", "toolcall{}", "toolCall{}", "ReadFile-{}"]
+)
 async def test_a_shorter_result_under_a_counter_is_another_runs(start, ids):
     rig = await start(**TRIMMING)
     for verdict in ("12 tests failed in the first run.", "All passed."):
