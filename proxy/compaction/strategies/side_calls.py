@@ -97,10 +97,12 @@ class Compaction:
 
     @property
     def room_for_items(self) -> Load:
+        """In the conversation's own requests."""
         return self._room_with(self.turn.model)
 
     @property
     def room_in_a_call(self) -> Load:
+        """In a side call, whose model may have other limits."""
         return self._room_with(self.model)
 
     def _room_with(self, model: str) -> Load:
