@@ -38,6 +38,7 @@ async def test_compaction_trimming_and_recall(provider, start):
         agent.new = agent.new or [user(words(2500, "more"))]
     agent.new = [user("What opens the vault?")]
     assert text_of((await agent.step()).output[-1]) == FACT
+    await rig.idle()  # That step may have begun a summary, whose bill would arrive between two readings.
 
     trims, compactions = await rig.compactions(strategy="trim"), await rig.compactions()
     native = "remote-v2" if provider.trigger else "remote-legacy" if provider.compact else "summary"
