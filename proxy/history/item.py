@@ -5,6 +5,7 @@ from typing import Any, TypedDict, cast
 
 from msgspec import Struct
 from msgspec.json import Decoder
+from msgspec.structs import replace
 
 from proxy.history.tokens import Size, count_text, measure_item
 from proxy.responses import wire
@@ -83,9 +84,18 @@ class Item(Struct, eq=False, gc=False):
         return wire.as_object(wire.loads(self.raw))
 
     def changed_to(self, value: Json, count: Callable[[str], int] = count_text) -> "Item":
-        changed = Item._describing(value, wire.dumps(value), self.kind, measure_item(value, count))
-        changed.handle, changed.is_whole = self.handle, False
-        return changed
+        """`value` has the same type, name and partners."""
+        size = measure_item(value, count)
+        return replace(
+            self,
+            raw=wire.dumps(value),
+            id=self.id if "id" in value else "",
+            tokens=size.tokens,
+            hidden_tokens=size.hidden,
+            images=size.images,
+            unmeasured=size.unmeasured,
+            is_whole=False,
+        )
 
 
 def total(items: list[Item]) -> int:

@@ -38,16 +38,24 @@ _WRITING_VERBS = frozenset(
     {"write", "edit", "multiedit", "patch", "create", "replace", "insert", "append", "update", "save"}
     | {"delete", "remove", "move", "rename"}
 )
-# In each, the group holds the files that change.
-_SHELL_WRITES = re.compile(
-    r"(?<![-=<>])>>?[ \t]*[\"']?([^\s;&|<>\"']+)"
-    r"|(?:^|[;&|(\"']|\bsudo|\bgit)[ \t]*(?:tee|touch|rm|mv|(?:sed|perl)(?: -\w+)* -\w*i\S*|\w*fmt -w)"
-    r" ((?:'[^'\n]*'|\"[^\"\n]*\"|[^;&|<\n])+)"
-    r"|\bcp (?:[^\s;&|]+ ){1,9}([^\s;&|]+)"
-    r"|\bopen\([\"']([^\"'\n]+)[\"'], *[\"'][wax]|[\"']([^\"'\s]+)[\"']\)\.write_"
-    r"|writeFile\w*\([\"']([^\"'\n]+)",
-    re.MULTILINE,
-)
+# In each, the group holds the files that change. Trying one is slow, so it needs one of its hints.
+_SHELL_WRITES = {
+    r"(?<![-=<>])>>?[ \t]*[\"']?([^\s;&|<>\"']+)": (">",),
+    r"(?:^|[;&|(\"']|\bsudo|\bgit)[ \t]*(?:tee|touch|rm|mv|(?:sed|perl)(?: -\w+)* -\w*i\S*|\w*fmt -w)"
+    r" ((?:'[^'\n]*'|\"[^\"\n]*\"|[^;&|<\n])+)": (
+        "tee ",
+        "touch ",
+        "rm ",
+        "mv ",
+        "sed -",
+        "perl -",
+        "fmt -w",
+    ),
+    r"\bcp (?:[^\s;&|]+ ){1,9}([^\s;&|]+)": ("cp ",),
+    r"\bopen\([\"']([^\"'\n]+)[\"'], *[\"'][wax]": ("open(",),
+    r"[\"']([^\"'\s]+)[\"']\)\.write_": (").write_",),
+    r"writeFile\w*\([\"']([^\"'\n]+)": ("writeFile",),
+}
 _HERE_DOCUMENT = re.compile(r"<<-? ?[\"']?\w+.*\n")
 
 
@@ -62,28 +70,30 @@ def paths_named_by(call: Item) -> list[str]:
 def uses_in(call: Item) -> dict[str, str]:
     strings = _strings_of(call)
     is_writer = _is_writer(call, strings)
-    # A command may come as a list of its words.
-    written = _written_by(" ".join([text for name, text in strings if name in _COMMAND_ARGUMENTS]))
     uses: dict[str, str] = {}
     for name, text in strings:
         patched = _patched_by(text)
-        writes_all = (is_writer and name in _PATH_ARGUMENTS) or bool(patched)
         paths = list(filter(_fits_a_line, patched)) if patched else _paths_in_argument(name, text)
+        if patched or (is_writer and name in _PATH_ARGUMENTS):
+            uses.update(dict.fromkeys(paths, WRITTEN))
+            continue
         # What a file's new content mentions is not what the agent touched.
         acting = "" if is_writer else _HERE_DOCUMENT.split(text, maxsplit=1)[0] if "<<" in text else text
         read = set(paths if acting is text else _paths_in_argument(name, acting))
         for path in paths:
-            if writes_all or path in written:
-                uses[path] = WRITTEN
-            else:
-                uses.setdefault(path, READ if path in read else NAMED)
+            uses.setdefault(path, READ if path in read else NAMED)
+    # A command may come as a list of its words.
+    command = [text for name, text in strings if name in _COMMAND_ARGUMENTS]
+    if command and any(use != WRITTEN for use in uses.values()):
+        uses.update(dict.fromkeys(_written_by(" ".join(command)) & uses.keys(), WRITTEN))
     return uses
 
 
 def _written_by(command: str) -> set[str]:
-    if not command:
+    likely = [way for way, hints in _SHELL_WRITES.items() if any(h in command for h in hints)]
+    if not likely:
         return set()
-    changed = (match[match.lastindex or 0] for match in _SHELL_WRITES.finditer(command))
+    changed = (match[match.lastindex or 0] for match in re.finditer("|".join(likely), command, re.MULTILINE))
     return {path for text in changed for path in paths_in(text, any_ending=True)}
 
 
@@ -136,8 +146,7 @@ def _fits_a_line(path: str) -> bool:
 
 
 def paths_in(text: str, *, any_ending: bool) -> Iterator[str]:
-    for match in _WORD.finditer(text):
-        word = match[0]
+    for word in _WORD.findall(text):
         if ("." not in word and "file" not in word) or "://" in word or len(word) > _MAX_PATH_CHARACTERS:
             continue
         for piece in word.split(":"):

@@ -40,7 +40,8 @@ def set_aside(item: Item, count_pointer: Callable[[str], int] = count_text) -> I
     if item.tokens <= SHORT_TOKENS or not item.handle or item.type in _UNTOUCHED or is_pointer(item):
         return item
     if item.kind is Kind.CALL:
-        return _if_smaller(item, item.changed_to(_with_short_arguments(item.value(), item.handle)))
+        short = _with_short_arguments(value := item.value(), item.handle)
+        return item if short == value else _if_smaller(item, item.changed_to(short))
     if item.kind is Kind.RESULT or item.type in HOSTED_TYPES:
         value = item.value()
         text = "\n".join(_texts(value))

@@ -62,7 +62,7 @@ class Scene:
     @property
     def irreducible(self) -> int:
         """The tokens that no compaction shortens: the fixed context, and later items that carry state."""
-        state = (i for i in self.past + self.fresh if i.kind is Kind.CONTEXT and i.type in STATE_TYPES)
+        state = [i for i in self.past + self.fresh if i.type in STATE_TYPES and i.kind is Kind.CONTEXT]
         return self.fixed + sum({meaning(item.value()): item.tokens for item in state}.values())
 
     @property
@@ -72,6 +72,10 @@ class Scene:
     @property
     def progress(self) -> int:
         return total(self.past[self.inherited :])
+
+    def update_ledger(self, max_paths: int) -> None:
+        """Once, from the base's. It reads every new call, so call it off the event loop."""
+        self.ledger = ledgers.updated(self.ledger, self.past[self.inherited :], max_paths)
 
     def scale_to(self, measured: int, ours: int) -> None:
         self.scale = min(_MAX_SCALE, max(1 / _MAX_SCALE, measured / max(1, ours)))
@@ -84,7 +88,7 @@ def read_scene(
     is_afresh: bool,
     measured: int | None,
     wrappers: tuple[str, ...],
-    ledger_paths: int,
+    ledger_paths: int | None,
     can_recall: bool,
     size_of: Callable[[str], int | None],
     unsettled: int = 0,
@@ -93,6 +97,7 @@ def read_scene(
     """Tokenizes, so call it off the event loop. `is_afresh`: from the client's items alone.
 
     The last `unsettled` items may yet change, so the cut comes before them unless they are too large.
+    With no `ledger_paths`, updating the ledger is left to the caller.
     """
     base, hidden = (None, ()) if is_afresh else (position.checkpoint, position.hidden)
     start = position.covered if base else history.outline.leading
@@ -114,9 +119,11 @@ def read_scene(
     cut = _find_cut(items, earliest, len(items) - unsettled)
     if unsettled and (cut == earliest or total(items[cut:]) > most_unsettled_tokens):
         cut = _find_cut(items, earliest, len(items))
-    ledger = ledgers.updated(base.ledger if base else Ledger(), items[inherited:cut], ledger_paths)
+    ledger = base.ledger if base else Ledger()
     covered = len(history) - (len(items) - cut)
     scene = Scene(leading, items[:cut], items[cut:], covered, inherited, fixed, 1.0, ledger, wrappers)
+    if ledger_paths is not None:
+        scene.update_ledger(ledger_paths)
     scene.declared, scene.declaration = declared, declaration_after(base) if can_recall else b""
     scene.declaring = Item.read(as_item(scene.declaration)).tokens if can_recall else 0
     if measured:

@@ -19,6 +19,8 @@ from proxy.compaction.when.triggers import CIPHERTEXT_REFUSED, Cause
 from proxy.history import cuts
 from proxy.responses.errors import Refusal
 
+_AFRESH = Cause("", afresh=True)
+
 
 class Stage:
     def __init__(
@@ -46,9 +48,7 @@ class Stage:
             # A trim that is lost costs nothing to make again.
             is_free = cause.trims or cause.notice
             settled = None if is_free else settled_count(turn.history, await self._follower.habits(turn))
-            scene = await self._scene(
-                turn, plan, cause.refused_tokens or measured, is_notice=bool(cause.notice), settled=settled
-            )
+            scene = await self._scene(turn, plan, cause.refused_tokens or measured, cause, settled)
         if (context := scene.irreducible) * min(1.0, scene.scale) >= plan.window.tokens:
             # Only the provider can show that a guess was too low.
             if plan.window.source in ("assumed", "learned") and not cause.is_refusal:
@@ -70,31 +70,24 @@ class Stage:
 
     async def whole_scene(self, turn: Turn, plan: Plan) -> Scene:
         """From the originals. A provider that refuses our ciphertext will refuse their reasoning too."""
-        scene = await self._scene(turn, plan, None, is_afresh=True)
+        scene = await self._scene(turn, plan, None, _AFRESH)
         return await asyncio.to_thread(lambda: replace(scene, past=cuts.without_reasoning(scene.past)))
 
     async def _scene(
-        self,
-        turn: Turn,
-        plan: Plan,
-        measured: int | None,
-        *,
-        is_afresh: bool = False,
-        is_notice: bool = False,
-        settled: int | None = None,
+        self, turn: Turn, plan: Plan, measured: int | None, cause: Cause, settled: int | None = None
     ) -> Scene:
         # A notice loses nothing, and must not cost the cache.
-        offer = plan.position.offer if is_notice else await self._support.offer(turn)
+        offer = plan.position.offer if cause.notice else await self._support.offer(turn)
         return await asyncio.to_thread(
             read_scene,
             turn.history,
             plan.position,
-            is_afresh=is_afresh,
+            is_afresh=cause.afresh,
             measured=measured,
             unsettled=0 if settled is None else len(turn.history) - settled,
             most_unsettled_tokens=plan.limits.limit * 2 // 5,
             wrappers=self._wrappers,
-            ledger_paths=turn.policy.ledger_paths,
+            ledger_paths=None if cause.trims else turn.policy.ledger_paths,  # Many trims are declined.
             can_recall=offer is not None,
             size_of=partial(self._matcher.size_of, turn),
         )

@@ -6,7 +6,7 @@ Costs are in tokens of plain input. payback.py checks a trim exactly, once it is
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from proxy.compaction.records import Tally
@@ -40,7 +40,7 @@ _RECALLS_AFTER_SUMMARY = 3
 _LARGEST_CLIENT_WINDOW = 272_000
 
 
-@dataclass(slots=True, frozen=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Situation:
     history: History
     cache: Cache
@@ -56,6 +56,14 @@ class Situation:
     changed: str = ""  # what the client has changed at the start of its prompt, which loses the cache
     is_declared: bool = True  # otherwise a cut puts the recall tool before all that it covers
     may_summarize: bool = True
+    # Worked out once: a drafted trim is priced for each item that it might begin at.
+    calls: int = field(init=False)
+    past: Tally = field(init=False)
+    care: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.calls = calls_in(self.history.outline.kinds)
+        self.past, self.care = self.tally or self._untallied(), self._care()
 
     @property
     def starts_turn(self) -> bool:
@@ -70,20 +78,14 @@ class Situation:
         """The last handle in the branch's last request, or 0."""
         return max(handles_of(self.history)[: self.marked], default=0)
 
-    @property
-    def calls(self) -> int:
-        return calls_in(self.history.outline.kinds)
-
-    @property
-    def past(self) -> Tally:
+    def _untallied(self) -> Tally:
         """A checkpoint with no tally is a summary."""
-        if self.tally or self.covered <= self.history.outline.leading:
-            return self.tally or Tally()
+        if self.covered <= self.history.outline.leading:
+            return Tally()
         calls = calls_in(self.history.outline.kinds[: self.covered])
         return Tally(calls=calls, edge=calls, summaries=_client_summaries(self) or 1, summarized_at=calls)
 
-    @property
-    def care(self) -> float:
+    def _care(self) -> float:
         """From 1 to 3, as the conversation wants back from a quarter to three quarters of what went."""
         past = self.tally or Tally()
         wanted = past.wanted_back + sum(weight_of_return(tokens) for _, tokens in self.recalled)
