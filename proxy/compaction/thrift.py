@@ -2,6 +2,7 @@
 
 from cachetools import LRUCache
 
+from proxy.background import offload
 from proxy.compaction.learned.support import Support
 from proxy.compaction.ports import Turn
 from proxy.compaction.strategies.table import strategy_of
@@ -9,6 +10,8 @@ from proxy.compaction.when import rent
 from proxy.compaction.when.plan import Plan
 from proxy.compaction.when.rent import Cut
 from proxy.compaction.when.situation import situation_of
+
+_INLINE_ITEMS = 5000
 
 
 class Thrift:
@@ -25,7 +28,8 @@ class Thrift:
             and strategy_of(turn.policy).calls_model
             and _key(turn, plan) not in self._summarized
         )
-        cut = rent.decide(situation_of(turn, plan, tokens, may_summarize=may_summarize))
+        now = situation_of(turn, plan, tokens, may_summarize=may_summarize)
+        cut = await offload(len(turn.history) - plan.position.marked > _INLINE_ITEMS, rent.decide, now)
         return cut if cut and await self._support.offer(turn) else None
 
     def summarizing(self, turn: Turn, plan: Plan) -> None:

@@ -11,6 +11,10 @@ from proxy.responses.wire import Json
 
 VERSION = 1  # Any change to `meaning` orphans stored checkpoints, so it needs a new version.
 SIZE = 16
+# For more than this, BLAKE3 lets go of the interpreter's lock. A thread that takes it back within
+# microseconds, item after item, is never asked to yield, and would starve the event loop.
+_HELD_BYTES = 2047
+_WORTH_RELEASING_BYTES = 64 << 10
 
 # Bookkeeping that clients add, drop or rewrite without changing what the model reads.
 _PART_NOISE = frozenset({"annotations", "logprobs", "prompt_cache_breakpoint", "cache_control"})
@@ -24,7 +28,13 @@ def seed(tenant_key: bytes, end_user: str) -> bytes:
 
 
 def extend(key: bytes, previous: bytes, item: Any) -> bytes:
-    return blake3(previous + meaning(item), key=key).digest(SIZE)
+    data = previous + meaning(item)
+    if not _HELD_BYTES < len(data) < _WORTH_RELEASING_BYTES:
+        return blake3(data, key=key).digest(SIZE)
+    hasher = blake3(key=key)
+    for at in range(0, len(data), _HELD_BYTES):
+        hasher.update(data[at : at + _HELD_BYTES])
+    return hasher.digest(SIZE)
 
 
 def meaning(item: Any) -> bytes:

@@ -3,6 +3,7 @@
 import re
 from array import array
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -18,6 +19,7 @@ _ARRAY = msgspec.json.Decoder(list[msgspec.Raw])
 _KEY = re.compile(rb'\s*[{,]\s*"(?:[^"\\]|\\.)*+"\s*:\s*')
 _END = re.compile(rb"\s*}\s*\Z")
 _GAP = re.compile(rb"[\s,]*")
+_BETWEEN_OBJECTS = re.compile(rb"}\s*+,\s*+{")
 _BRACE = ord("{")
 # Stands for the bytes already read, so that the rest is a document of its own.
 _READ_SO_FAR = b'{"input":[0'
@@ -105,12 +107,36 @@ def _array_of(runs: Iterable[Bytes]) -> list[Bytes]:
     return parts
 
 
-def read_body(data: bytes, known: Prefix | None = None) -> Body:
+def read_body(data: bytes, known: Prefix | None = None, slice_bytes: int = 256 << 10) -> Body:
     """Lay out `data`. With `known`, the caller vouches that it begins with the bytes laid out there."""
+    start = known.ends[-1] if known else 0
+    if len(data) - start > 2 * slice_bytes:
+        wire.check_values(data, start)
+        known = _read_ahead(data, known, slice_bytes)
+    return _read_on(data, known, memoryview(data)[known.ends[-1] :] if known else data)
+
+
+def _read_ahead(data: bytes, known: Prefix | None, slice_bytes: int) -> Prefix | None:
+    """Most of a large `input`, slice by slice: the decoder lets no other thread run until it is done.
+
+    An item's end is guessed. It was right if the slice, closed there, is a document that ends in `input`.
+    """
+    start, length = known.ends[-1] if known else 0, slice_bytes
+    while guess := _BETWEEN_OBJECTS.search(data, start + length):
+        end = guess.start() + 1
+        length = 2 * (end - start)
+        with suppress(Unreadable):
+            body = _read_on(data, known, b"".join((memoryview(data)[start:end], b"]}")))
+            if body.ends and body.ends[-1] == end:
+                known, start, length = body.prefix(), end, slice_bytes
+    return known
+
+
+def _read_on(data: bytes, known: Prefix | None, rest: Bytes) -> Body:
     if known is None:
-        return Body(data, *_lay_out(data))
+        return Body(data, *_lay_out(bytes(rest)))
     shift = known.ends[-1] - len(_READ_SO_FAR)
-    fields, ends = _lay_out(b"".join((_READ_SO_FAR, memoryview(data)[known.ends[-1] :])))
+    fields, ends = _lay_out(b"".join((_READ_SO_FAR, rest)))
     if not fields.keys().isdisjoint(known.fields):
         raise Unreadable("a field is repeated")
     moved = {name: (start + shift, end + shift) for name, (start, end) in fields.items()}

@@ -21,6 +21,7 @@ _LONE_SURROGATE = re.compile(
 # Decoded, a value as short as `[]` takes thirty times its bytes. Real histories have a value to 200 bytes.
 MAX_VALUES = 2_000_000
 # In batches, so that other threads get their turn.
+_SLICE_BYTES = 256 << 10
 _THOUSAND_VALUES = re.compile(rb'(?:(?:[^",\[{]++|"(?:[^"\\]++|\\.)*+")*+[,\[{]){1000}+')
 
 dumps = msgspec.json.Encoder().encode
@@ -39,16 +40,21 @@ def mend(data: Bytes) -> bytes:
     return bytes(mended)
 
 
-def check_values(data: Bytes) -> None:
-    """Raises Unreadable, before any memory is spent, for a document of too many values."""
-    if len(data) < MAX_VALUES or (isinstance(data, bytes) and sum(map(data.count, b",[{")) < MAX_VALUES):
+def check_values(data: Bytes, at: int = 0) -> None:
+    """Raises Unreadable, before any memory is spent, for a document of too many values from `at` on."""
+    if len(data) - at < MAX_VALUES or (isinstance(data, bytes) and _marks_in(data, at) < MAX_VALUES):
         return
-    at = 0
     for _ in range(MAX_VALUES // 1000):
         if not (batch := _THOUSAND_VALUES.match(data, at)):
             return
         at = batch.end()
     raise Unreadable("too many values")
+
+
+def _marks_in(data: bytes, start: int) -> int:
+    """One begins each value, and some lie in strings."""
+    starts = range(start, len(data), _SLICE_BYTES)
+    return sum(data.count(mark, at, at + _SLICE_BYTES) for at in starts for mark in b",[{")
 
 
 def decode(data: Bytes, decoder: "msgspec.json.Decoder[T]") -> T:

@@ -2,6 +2,7 @@
 
 from proxy.history.memo import Memo
 from proxy.responses import wire
+from proxy.responses.body import read_body
 from proxy.responses.items import WRAPPERS
 from tests.fuzz.writing import Writer, plainly
 
@@ -53,6 +54,7 @@ def _fields(writer, names):
 def _compare(writer, memo, data):
     warm, cold = read(memo, data), read(Memo(0, WRAPPERS), data)
     assert warm == cold, data
+    assert _layout(data, slice_bytes=1 + len(data) % 97) == _layout(data), data
     try:
         expected = plainly(data)
     except ValueError:
@@ -78,6 +80,13 @@ def _compare(writer, memo, data):
     gone, added = writer.pick(_FIELDS), writer.value()
     edited = {name: value for name, value in expected.items() if name != gone} | {"new": plainly(added)}
     assert plainly(body.edited({gone: None, "new": added})) == edited, data
+
+
+def _layout(data, **options):
+    try:
+        return read_body(data, **options)
+    except wire.Unreadable:
+        return None
 
 
 def _check_is_harmless(history, data):

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from blake3 import blake3
 
 from proxy.history import fingerprint
 from proxy.history.memo import Memo
@@ -131,3 +132,10 @@ async def test_version_1_is_what_stored_checkpoints_were_made_with():
     counts = range(history.outline.leading + 1, len(history) + 1)
     assert fixture["version"] == fingerprint.VERSION
     assert [history.fingerprint(count).hex() for count in counts] == fixture["fingerprints"]
+
+
+@pytest.mark.parametrize("length", [1900, 1990, 2100, 4094, 30_000, 70_000])
+def test_an_item_that_is_hashed_in_pieces_has_the_fingerprint_of_format_1(length):
+    key, previous, item = bytes(range(32)), bytes(range(16)), RESULT | {"output": "x" * length}
+    whole = blake3(previous + fingerprint.meaning(item), key=key).digest(fingerprint.SIZE)
+    assert fingerprint.extend(key, previous, item) == whole

@@ -77,6 +77,17 @@ def test_a_flood_of_values_is_unreadable(value):
             read(data)
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("slice_bytes", [1, 30, 100, 500])
+def test_reading_in_slices_is_not_misled_by_what_looks_like_an_items_end(slice_bytes, indent):
+    parts = [{"text": "},{"}, {"text": '"}]},{"input":[{}'}]
+    items = [{"content": parts * number} for number in range(12)]
+    data = json.dumps({"tools": parts * 9, "input": items, "more": parts * 9}, indent=indent).encode()
+    body = read_body(data, slice_bytes=slice_bytes)
+    assert [json.loads(bytes(body.item(index))) for index in range(len(body.ends))] == items
+    assert body == read_body(data)
+
+
 def test_punctuation_inside_text_is_no_flood():
     text = '\\",[{' * wire.MAX_VALUES
     assert wire.loads(read_body(body_of([{"content": text}])).item(0)) == {"content": text}
