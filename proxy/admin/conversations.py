@@ -137,9 +137,13 @@ class Conversations:
         accounts = self.store.accounts
         await accounts.flush()
         account = await accounts.get(id_or_label) if _ID.fullmatch(id_or_label) else None
-        if not (account := account or await accounts.labelled(id_or_label)):
-            raise Refusal(404, "conversation_not_found", "No conversation has this id or label.")
-        return account
+        if account := account or await accounts.labelled(id_or_label):
+            return account
+        # A label leads to its newest conversation, and goes when that is erased.
+        async for account in self._recent():
+            if account.summary.label == id_or_label:
+                return account
+        raise Refusal(404, "conversation_not_found", "No conversation has this id or label.")
 
     async def detail(self, id_or_label: str) -> Json:
         account, accounts = await self.find(id_or_label), self.store.accounts

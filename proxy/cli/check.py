@@ -12,7 +12,7 @@ _OF_A_MODEL = ("context_window", "max_input_bytes", "max_input_images", "max_inp
 
 def describe_policy(config: Config, model: str, upstream: str, tenant: str, headers: list[str]) -> str:
     """As TOML. Raises ConfigError or StoreError."""
-    check_settings(config.settings.store, config.settings.secret, config.settings.other_secrets)
+    warning = check_settings(config.settings.store, config.settings.secret, config.settings.other_secrets)
     if upstream not in config.upstreams:
         raise ConfigError(f"No upstream is named {upstream!r}. There are: {', '.join(config.upstreams)}.")
     given: CIMultiDict[str] = CIMultiDict()
@@ -29,7 +29,7 @@ def describe_policy(config: Config, model: str, upstream: str, tenant: str, head
     if settings := config.models.get(model):
         policy |= {name: getattr(settings, name) or policy[name] for name in _OF_A_MODEL}
     lines = [f"# The configuration is valid. {f'Rule {rule.name!r} applies' if rule else 'No rule applies'}:"]
-    return "\n".join(lines + _assignments(policy))
+    return "\n".join(lines + _assignments(policy) + ([f"# Warning: {warning}"] if warning else []))
 
 
 def _assignments(values: dict[str, object], table: str = "") -> list[str]:

@@ -22,6 +22,7 @@ from proxy.store.vault import FLUSH_SECONDS, Unavailable, Vault
 _DEFAULTS = Settings()
 _TIDY_SECONDS = 60
 _ERASE_SECONDS = 600  # On Redis, erasing a tenant scans every key.
+_NEEDS_SECRET = "A shared store needs COMPACTION_PROXY_SECRET. Make one with: openssl rand -hex 32"
 
 
 class Store:
@@ -42,9 +43,7 @@ class Store:
         backend: Backend
         if _is_redis(url):
             if not secret:
-                raise StoreError(
-                    "A shared store needs COMPACTION_PROXY_SECRET. Make one with: openssl rand -hex 32"
-                )
+                raise StoreError(_NEEDS_SECRET)
             from proxy.store.backends.redis import (
                 RedisBackend,  # A third of a second that most users can skip.
             )
@@ -145,15 +144,16 @@ class Store:
                 faults.survived("store", error)
 
 
-def check_settings(url: str, secret: str, other_secrets: Sequence[str]) -> None:
-    """What can be judged without opening the store. Raises StoreError."""
+def check_settings(url: str, secret: str, other_secrets: Sequence[str]) -> str:
+    """What can be judged without opening the store. Returns a warning, if any. Raises StoreError."""
     _parse_secrets(secret, other_secrets)
     if _is_redis(url := url.strip()):
         from proxy.store.backends.redis_url import RedisUrl
 
         RedisUrl.read(url)
-    else:
-        _sqlite_path(url)
+        return "" if secret else _NEEDS_SECRET  # No error: it is often set only where the proxy runs.
+    _sqlite_path(url)
+    return ""
 
 
 def _is_redis(url: str) -> bool:

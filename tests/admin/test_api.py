@@ -101,6 +101,14 @@ async def test_erasing_a_conversation_or_a_tenant_leaves_the_others(proxy):
     assert await listed(proxy) == "42"
 
 
+async def test_a_shared_label_leads_to_the_older_conversation_once_the_newer_is_erased(proxy):
+    older = await api(proxy, "conversations/job-1")
+    await agent(proxy, "job-1", headers=OTHER_KEY).step()
+    newer = await api(proxy, "conversations/job-1")
+    await call("DELETE", f"{proxy.admin_url}/api/conversations/{newer['id']}")
+    assert (await api(proxy, "conversations/job-1"))["id"] == older["id"] != newer["id"]
+
+
 async def test_erasure_takes_the_checkpoints_too():
     async with Provider() as provider, local_proxy(provider.url) as proxy:
         client = agent(proxy, "job")

@@ -230,6 +230,19 @@ def test_check_shows_as_toml_the_policy_of_the_first_rule_that_matches(command, 
     assert shown["pre_compact"]["command"] == ["true", 'a "b"']
 
 
+@pytest.mark.parametrize(
+    ("file", "warns"),
+    [
+        ('store = "redis://host"', True),
+        (f'store = "redis://host"\nsecret = "{"5e" * 32}"', False),
+        ("", False),
+    ],
+)
+def test_check_warns_of_a_shared_store_with_no_secret(command, file, warns):
+    result = command("check", file=file)
+    assert result.exit_code == 0 and ("needs COMPACTION_PROXY_SECRET" in result.stdout) == warns
+
+
 def test_check_explains_its_own_arguments(command):
     assert_one_line(command("check", "--upstream", "x", file=RULES), "There are: local, default")
     assert_one_line(command("check", "-H", "x-team", file=RULES), "'Name: value'")
