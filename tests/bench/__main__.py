@@ -62,6 +62,9 @@ async def compare(bench, session, parts, with_peers, rounds):
         cpu, declaring = await measures.cpu_per_event(session, trio, 6)
         assert OURS in declaring, "the streams had no recall tool"
         against_bare("CPU µs a relayed event, with recall declared", cpu, 1.15)
+        against_bare(
+            "CPU µs a relayed event, over a WebSocket", await measures.cpu_per_frame(session, trio, 3)
+        )
     if "websocket" in parts:
         cpu, added = await measures.over_websockets(session, direct, [*trio, on_valkey], 400 * KB, rounds)
         against_bare("WebSocket, deltas on 400 KB: CPU ms a request", cpu, 2)

@@ -27,7 +27,10 @@ async def main(port, upstream):
         if "Upgrade" in request.headers:
             client = web.WebSocketResponse(max_msg_size=0, compress=False, decode_text=False)
             await client.prepare(request)
-            async with session.ws_connect(upstream + request.path, decode_text=False) as provider:
+            own = {name: value for name, value in request.headers.items() if name.startswith("x-")}
+            async with session.ws_connect(
+                upstream + request.path, headers=own, decode_text=False
+            ) as provider:
                 await asyncio.gather(pipe(client, provider), pipe(provider, client))
             return client
         body, headers = await request.content.read(), end_to_end(request.headers)

@@ -114,6 +114,21 @@ async def cpu_per_event(session, targets, rounds, streams=40, events=300):
     return cpu.each(rounds * streams * events, 1e-6), declaring
 
 
+async def cpu_per_frame(session, targets, rounds, streams=40, events=300):
+    """The same over WebSockets."""
+    cpu, headers = Cpu(), HEADERS | {"x-events": str(events), "x-pause": "0.01"}
+
+    async def converse(target):
+        async with session.ws_connect(f"{target.url}/responses", headers=headers) as socket:
+            await Socket(socket, Conversation(30 * KB)).ask()
+
+    for number in range(rounds):
+        async with cpu.of(targets):
+            for target in _in_turn(targets, number):
+                await asyncio.gather(*(converse(target) for _ in range(streams)))
+    return cpu.each(rounds * streams * events, 1e-6)
+
+
 async def over_websockets(session, direct, targets, size, rounds):
     """CPU a request and added latency, both in ms."""
     cpu, seconds = Cpu(), defaultdict(list)

@@ -41,15 +41,22 @@ def events(size, deltas):
         )
 
 
+def pace_of(request):
+    return int(request.headers.get("x-events", EVENTS)), float(request.headers.get("x-pause", 0))
+
+
 async def converse(request):
     socket, size = web.WebSocketResponse(max_msg_size=0, compress=False), 0
     await socket.prepare(request)
+    count, pause = pace_of(request)
     async for frame in socket:
         is_chained = '"previous_response_id"' in frame.data[:200]
         # A chain inherits items. Its instructions and tools come again, and count once.
         size = size + len(frame.data) - frame.data.index('"input"') if is_chained else len(frame.data)
-        for _, data in events(size, EVENTS - 4):
+        for _, data in events(size, count - 4):
             await socket.send_frame(data, web.WSMsgType.TEXT)
+            if pause:
+                await asyncio.sleep(pause)
     return socket
 
 
@@ -59,7 +66,7 @@ async def answer(request):
     chunks = [chunk async for chunk in request.content.iter_any()]
     if not request.path.endswith("/responses"):
         return web.Response(status=404)
-    count, pause = int(request.headers.get("x-events", EVENTS)), float(request.headers.get("x-pause", 0))
+    count, pause = pace_of(request)
     reply = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     if pause:
         reply.headers["x-has-recall"] = str(b"compaction_recall" in b"".join(chunks))

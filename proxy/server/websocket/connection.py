@@ -3,12 +3,10 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Iterator
-from functools import lru_cache
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import msgspec
-from aiohttp import WSMsgType, web
-from aiohttp.abc import AbstractStreamWriter
+from aiohttp import WSMsgType
 
 from proxy.accounting.books import Books
 from proxy.background import Tasks
@@ -20,11 +18,11 @@ from proxy.responses.wire import Json
 from proxy.server.lifecycle import Lifecycle
 from proxy.server.outbound import UpstreamSocket
 from proxy.server.upstream import CallersUpstream
+from proxy.server.websocket.outlet import ClientSocket, Outlet
 from proxy.server.websocket.steering import Steering
 from proxy.store.chains import connection_links
 
 T = TypeVar("T")
-ClientSocket = web.WebSocketResponse[Literal[False]]
 
 
 class Connection:
@@ -33,7 +31,7 @@ class Connection:
         provider: CallersUpstream,
         ticket: Ticket,
         client: ClientSocket,
-        writer: AbstractStreamWriter,
+        outlet: Outlet,
         upstream: UpstreamSocket,
         lifecycle: Lifecycle,
         books: Books,
@@ -41,11 +39,11 @@ class Connection:
         max_history_bytes: int,
     ) -> None:
         self.provider, self.caller, self.ticket = provider, provider.caller, ticket
-        self.client, self.upstream, self.lifecycle = client, upstream, lifecycle
+        self.client, self.outlet, self.upstream, self.lifecycle = client, outlet, upstream, lifecycle
         self.links = connection_links(max_history_bytes)
         self.steering = Steering()
         self.other_frames = 0  # how many the client has sent that were no request
-        self._books, self._tasks, self._writer = books, tasks, writer
+        self._books, self._tasks = books, tasks
         self._counted_bytes = self._at_work = 0
 
     def new_visit(self) -> Visit:
@@ -85,18 +83,8 @@ class Connection:
         self.other_frames += 1
         await self.to_upstream(data)
 
-    async def to_client(self, data: bytes) -> None:
-        await self.client.send_frame(data, WSMsgType.TEXT)
-
-    async def all_to_client(self, frames: list[bytes]) -> None:
-        """aiohttp would make a system call for each."""
-        if len(frames) > 1 and max(map(len, frames)) < 1 << 16 and not self.client.closed:
-            return await self._writer.write(b"".join([_head_of(len(data)) + data for data in frames]))
-        for data in frames:
-            await self.client.send_frame(data, WSMsgType.TEXT)
-
     async def tell(self, lane: str, event: Json) -> None:
-        await self.to_client(wire.dumps(event | {"stream_id": lane} if lane else event))
+        await self.outlet.send(wire.dumps(event | {"stream_id": lane} if lane else event))
 
     async def refuse(self, lane: str, refusal: Refusal) -> None:
         await self.tell(lane, {"type": "error", "status": refusal.status, "error": refusal.error})
@@ -124,9 +112,3 @@ class Connection:
         is_codex = "codex" in (headers.get("originator", "") + headers.get("User-Agent", "")).lower()
         with contextlib.suppress(ConnectionError):
             await (self.tell(lane, {"type": "keepalive"}) if is_codex else self.client.ping())
-
-
-@lru_cache(maxsize=1024)
-def _head_of(length: int) -> bytes:
-    """Of a whole text frame from a server, under 64 KiB: RFC 6455, section 5.2."""
-    return bytes((0x81, length)) if length < 126 else b"\x81\x7e" + length.to_bytes(2)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections import deque
 
+from proxy.exchange.ports import PassOn
 from proxy.responses.reply import Event
 
 Frame = tuple[Event, bytes]
@@ -18,12 +19,15 @@ class Inbox:
         self.frames: deque[Frame] = deque()
         self.handled = asyncio.Event()  # the lane has dealt with every frame, and waits for more
         self.is_closed = False
+        self.pass_on: PassOn | None = None  # while the lane waits, and need not be woken for deltas
         self._bytes = 0  # put since the lane last caught up
         self._news = asyncio.Event()
 
     def put(self, frame: Frame) -> bool:
         """Returns whether to wait for `handled`: a slow client slows the provider, and fills no memory."""
         if not self.frames:
+            if self.pass_on and self.pass_on(frame[1]):
+                return False
             self.handled.clear()
             self._news.set()
         self.frames.append(frame)

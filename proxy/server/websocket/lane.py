@@ -100,7 +100,7 @@ class Lane:
             return b""
         event, data = frame
         if event.type.startswith("response.steer.") or (not self.response_id and self._is_late(frame)):
-            await self._connection.to_client(data)
+            await self._connection.outlet.send(data)
             return b""
         if event.response and not self.response_id:
             self.response_id = as_text(event.response.id)
@@ -141,7 +141,7 @@ class Lane:
             until = asyncio.get_running_loop().time() + _SUCCESSOR_SECONDS
         if frame := await self._receive(until):
             if not await self._follow_successor(frame):
-                await self._connection.to_client(frame[1])
+                await self._connection.outlet.send(frame[1])
         elif until and until <= asyncio.get_running_loop().time():
             steering.applied(self._last_id)
 

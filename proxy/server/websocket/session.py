@@ -25,9 +25,10 @@ from proxy.server import headers as header_rules
 from proxy.server.lifecycle import Lifecycle
 from proxy.server.outbound import UpstreamSocket
 from proxy.server.upstream import CallersUpstream
-from proxy.server.websocket.connection import ClientSocket, Connection
+from proxy.server.websocket.connection import Connection
 from proxy.server.websocket.inbox import DELTA
 from proxy.server.websocket.lane import Lane, Queued
+from proxy.server.websocket.outlet import ClientSocket, Outlet
 
 _MAX_LANES = 64
 _ABOUT_A_LANE = ("invalid_stream_id", "websocket_stream_limit_reached")
@@ -70,13 +71,13 @@ class Sockets:
             if is_managed and _may_apply_checkpoints(self.lifecycle.config, caller):
                 client.headers["x-reasoning-included"] = "true"
             client.headers.update(visit.header)
-            writer = await client.prepare(request)
+            outlet = Outlet(client, await client.prepare(request), request.protocol)
             visit.outcome, visit.status = "ok", 101
             connection = Connection(
                 provider,
                 ticket,
                 client,
-                writer,
+                outlet,
                 upstream,
                 self.lifecycle,
                 self.books,

@@ -45,7 +45,11 @@ class _Frames:
         return self._first
 
     async def read(self, pass_on: PassOn | None = None) -> bytes:
-        frame = await self._line.next_frame()
+        self._line.inbox.pass_on = pass_on
+        try:
+            frame = await self._line.next_frame()
+        finally:
+            self._line.inbox.pass_on = None
         self.has_ended = frame is None
         return frame or b""
 
@@ -82,7 +86,10 @@ class FrameTransport(Transport):
         """Frames have no headers."""
 
     async def write(self, pieces: list[bytes], *, is_last: bool) -> None:
-        await self._connection.all_to_client(pieces)
+        await self._connection.outlet.send(*pieces)
+
+    def write_at_once(self, piece: bytes) -> bool:
+        return self._connection.outlet.send_soon(piece)
 
     async def break_off(self, refusal: Refusal) -> None:
         await self._connection.refuse(self._line.name, refusal)

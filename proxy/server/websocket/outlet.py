@@ -1,0 +1,59 @@
+"""Text frames on their way to the client. aiohttp would make a system call for each."""
+
+import asyncio
+from functools import lru_cache
+from typing import Literal
+
+from aiohttp import WSMsgType, web
+from aiohttp.abc import AbstractStreamWriter
+
+ClientSocket = web.WebSocketResponse[Literal[False]]
+
+_SHORT_BYTES = 1 << 16
+
+
+class Outlet:
+    def __init__(
+        self, client: ClientSocket, writer: AbstractStreamWriter, protocol: web.RequestHandler
+    ) -> None:
+        self._client, self._writer, self._protocol = client, writer, protocol
+        self._loop = asyncio.get_running_loop()
+        self._soon: list[bytes] = []
+
+    async def send(self, *frames: bytes) -> None:
+        """Raises ConnectionError."""
+        due, self._soon = [*self._soon, *frames], []
+        if len(due) > 1 and max(map(len, due)) < _SHORT_BYTES and not self._client.closed:
+            return await self._writer.write(_framed(due))
+        for data in due:
+            await self._client.send_frame(data, WSMsgType.TEXT)
+
+    def send_soon(self, frame: bytes) -> bool:
+        """With any others of this turn of the loop. False, with nothing sent, if that takes a wait."""
+        if len(frame) >= _SHORT_BYTES:
+            return False
+        if not self._soon:
+            if self._protocol.writing_paused or not self._open_socket():
+                return False
+            self._loop.call_soon(self._flush)
+        self._soon.append(frame)
+        return True
+
+    def _flush(self) -> None:
+        due, self._soon = self._soon, []
+        if due and (socket := self._open_socket()):
+            socket.write(_framed(due))
+
+    def _open_socket(self) -> asyncio.Transport | None:
+        socket = self._protocol.transport
+        return None if not socket or socket.is_closing() or self._client.closed else socket
+
+
+def _framed(frames: list[bytes]) -> bytes:
+    return b"".join([_head_of(len(data)) + data for data in frames])
+
+
+@lru_cache(maxsize=1024)
+def _head_of(length: int) -> bytes:
+    """Of a whole text frame from a server, under 64 KiB: RFC 6455, section 5.2."""
+    return bytes((0x81, length)) if length < 126 else b"\x81\x7e" + length.to_bytes(2)
