@@ -17,6 +17,7 @@ from proxy.compaction.run.compactor import Compactor
 from proxy.compaction.run.hooks import Hooks
 from proxy.compaction.run.installing import Installer
 from proxy.compaction.run.jobs import Jobs
+from proxy.compaction.run.rationing import Rations
 from proxy.compaction.run.staging import Stage
 from proxy.compaction.thrift import Thrift
 from proxy.config import Config, Settings
@@ -56,8 +57,9 @@ class RequestPath:
         follower = Follower(checkpoints, books)
         matcher = Matcher(checkpoints, windows, support, follower, wrappers, store.memory_seconds)
         stage = Stage(matcher, windows, support, follower, books, wrappers, settings.max_side_calls)
-        compactor = Compactor(books, support, stage, Installer(checkpoints, follower, books, run_hook))
-        engine = Engine(matcher, Thrift(support), Rivals(books), jobs, compactor)
+        installer = Installer(checkpoints, follower, books, run_hook)
+        compactor = Compactor(books, support, stage, installer, Rations(books, store.memory_seconds))
+        engine = Engine(matcher, Thrift(support), Rivals(books, store.memory_seconds), jobs, compactor)
         learner = Learner(checkpoints, windows, matcher, engine)
 
         max_bytes = self.admission.max_body_bytes

@@ -5,7 +5,6 @@ from cachetools import TTLCache
 from proxy.compaction.ports import Books, Turn
 from proxy.responses.items import HANDOFFS, Kind, text_of
 
-_DAY = 24 * 3600
 _OPENING_ITEMS = 64  # Codex puts the user's messages before its summary.
 _ANY_CLIENT = "Switch off the client's own compaction, or set the proxy's `limit` below where it begins."
 # By how a history opens once the client has compacted it.
@@ -18,11 +17,11 @@ _SETTINGS = {
 
 
 class Rivals:
-    def __init__(self, books: Books) -> None:
+    def __init__(self, books: Books, memory_seconds: float) -> None:
         self._books = books
         # By conversation: how its history opened when we prepared for it, until we use that.
-        self._preparing: TTLCache[str, bytes] = TTLCache(50_000, _DAY)
-        self._first: TTLCache[str, bool] = TTLCache(50_000, _DAY)
+        self._preparing: TTLCache[str, bytes] = TTLCache(50_000, memory_seconds)
+        self._first: TTLCache[str, bool] = TTLCache(50_000, memory_seconds)
 
     def compacts_first(self, turn: Turn) -> bool:
         return turn.scope.conversation in self._first

@@ -33,10 +33,11 @@ from proxy.compaction.when.triggers import CIPHERTEXT_REFUSED, ECONOMY, REQUEST_
 
 
 class Compactor:
-    def __init__(self, books: Books, support: Support, stage: Stage, installer: Installer) -> None:
+    def __init__(
+        self, books: Books, support: Support, stage: Stage, installer: Installer, rations: Rations
+    ) -> None:
         self.installer = installer
-        self._books, self._support, self._stage = books, support, stage
-        self._rations = Rations(books)
+        self._books, self._support, self._stage, self._rations = books, support, stage, rations
 
     async def compact(self, turn: Turn, plan: Plan, cause: Cause) -> Checkpoint | None:
         """Returns the stored checkpoint. Raises Refusal."""

@@ -73,8 +73,8 @@ class RedoBudget:
     It is known by an *anchor*: the newest output of the model at its last compaction.
     """
 
-    def __init__(self) -> None:
-        self._draws: TTLCache[bytes, Draws] = TTLCache(100_000, _HOUR)
+    def __init__(self, memory_seconds: float) -> None:
+        self._draws: TTLCache[bytes, Draws] = TTLCache(100_000, min(_HOUR, memory_seconds))
 
     def knows(self, anchors: list[bytes]) -> bool:
         return any(anchor in self._draws for anchor in anchors)

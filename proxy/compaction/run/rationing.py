@@ -14,10 +14,10 @@ PAUSED = "summarizer_paused"
 
 
 class Rations:
-    def __init__(self, books: Books) -> None:
+    def __init__(self, books: Books, memory_seconds: float) -> None:
         self.breaker = Breaker()
         self._books = books
-        self._redos = RedoBudget()
+        self._redos = RedoBudget(memory_seconds)
 
     async def reason_not_to_pay(self, compaction: Compaction, position: Position) -> str:
         turn, reason = compaction.turn, ""
