@@ -1,9 +1,9 @@
 """List prices, for planning and for the books: the operator's, else the catalog's, else none."""
 
+import time
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
-
-from cachetools.func import ttl_cache
 
 from proxy import catalog
 from proxy.compaction.policy import Model, Prices
@@ -14,11 +14,12 @@ _SERVICE_TIERS = ("flex", "priority", "fast", "ultrafast")
 def prices_of(model: str, models: Mapping[str, Model], upstream: str = "") -> Prices | None:
     """`upstream` is the provider's URL, which can tell a local model from a hosted one of the same name."""
     configured = models.get(model)
-    return (configured and configured.prices) or _catalogued(model, upstream)
+    return (configured and configured.prices) or _catalogued(model, upstream, time.time() // 3600)
 
 
-@ttl_cache(maxsize=512, ttl=3600)
-def _catalogued(model: str, upstream: str) -> Prices | None:
+@lru_cache(maxsize=512)
+def _catalogued(model: str, upstream: str, hour: float) -> Prices | None:
+    """Looked up anew each `hour`: the catalog has prices that begin on a date, or go by the time of day."""
     listed = catalog.prices(model, upstream)
     if not listed or listed.input_mtok is None or listed.output_mtok is None:
         return None

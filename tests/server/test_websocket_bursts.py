@@ -1,6 +1,8 @@
 """Deltas that arrive together go on in one write, with frames that the proxy makes itself."""
 
+import asyncio
 import json
+import random
 
 import aiohttp
 from aiohttp import web
@@ -39,3 +41,32 @@ async def test_a_burst_keeps_each_frame_at_every_length_that_changes_its_head():
             await socket.send_json({"type": "response.create", "input": "Hi.", "lengths": burst})
             expected = [*map(delta_of, burst), LAST_EVENT.decode()]
             assert [await socket.receive_str() for _ in expected] == expected
+
+
+async def test_deltas_keep_their_order_however_they_are_paced_and_while_requests_queue():
+    def deltas(request):
+        return [delta_of(60 + request * 40 + number) for number in range(40)]
+
+    async def paced(request):
+        if "Upgrade" not in request.headers:
+            return web.Response(status=404)
+        socket, dice = web.WebSocketResponse(compress=False), random.Random(1)
+        await socket.prepare(request)
+        async for frame in socket:
+            for data in (*deltas(json.loads(frame.data)["number"]), LAST_EVENT.decode()):
+                await socket.send_str(data)
+                await asyncio.sleep(dice.choice([0, 0, 0, 0.002]))
+        return socket
+
+    async with (
+        plain_server(paced) as url,
+        local_proxy(f"{url}/v1") as proxy,
+        aiohttp.ClientSession() as session,
+        session.ws_connect(f"{proxy.url}/responses") as socket,
+    ):
+        await socket.send_json({"type": "response.create", "input": "Hi.", "number": 0})
+        for number in range(12):
+            for place, expected in enumerate([*deltas(number), LAST_EVENT.decode()]):
+                assert await socket.receive_str() == expected
+                if place == 39 - number:  # The next request wakes the lane in the midst of its deltas.
+                    await socket.send_json({"type": "response.create", "input": "Hi.", "number": number + 1})

@@ -25,8 +25,10 @@ class _Streak:
 class Breaker:
     """One conversation's failures may be its own, so it takes more of them to pause a whole tenant."""
 
-    def __init__(self) -> None:
-        self._streaks: TTLCache[tuple[str, str, bytes], _Streak] = TTLCache(50_000, _HOUR)
+    def __init__(self, memory_seconds: float) -> None:
+        self._streaks: TTLCache[tuple[str, str, bytes], _Streak] = TTLCache(
+            50_000, min(_HOUR, memory_seconds)
+        )
 
     def is_open(self, turn: Turn) -> bool:
         streaks = (self._streaks.get(key) for key in self._tolerances(turn))

@@ -15,7 +15,7 @@ PAUSED = "summarizer_paused"
 
 class Rations:
     def __init__(self, books: Books, memory_seconds: float) -> None:
-        self.breaker = Breaker()
+        self.breaker = Breaker(memory_seconds)
         self._books = books
         self._redos = RedoBudget(memory_seconds)
 
