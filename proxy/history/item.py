@@ -84,11 +84,12 @@ class Item(Struct, eq=False, gc=False):
         return wire.as_object(wire.loads(self.raw))
 
     def changed_to(self, value: Json, count: Callable[[str], int] = count_text) -> "Item":
-        """`value` has the same type, name and partners."""
+        """`value` has the same name and partners."""
         size = measure_item(value, count)
         return replace(
             self,
             raw=wire.dumps(value),
+            type=type_of(value),
             id=self.id if "id" in value else "",
             tokens=size.tokens,
             hidden_tokens=size.hidden,

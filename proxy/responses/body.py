@@ -19,8 +19,9 @@ _ARRAY = msgspec.json.Decoder(list[msgspec.Raw])
 _KEY = re.compile(rb'\s*[{,]\s*"(?:[^"\\]|\\.)*+"\s*:\s*')
 _END = re.compile(rb"\s*}\s*\Z")
 _GAP = re.compile(rb"[\s,]*")
-_BETWEEN_OBJECTS = re.compile(rb"}\s*+,\s*+{")
+_BETWEEN_OBJECTS = re.compile(rb'}\s*+,\s*+{\s*+"')  # In a text, the quote would be escaped.
 _BRACE = ord("{")
+_MOST_SLICES_AT_ONCE = 8
 # Stands for the bytes already read, so that the rest is a document of its own.
 _READ_SO_FAR = b'{"input":[0'
 
@@ -121,15 +122,20 @@ def _read_ahead(data: bytes, known: Prefix | None, slice_bytes: int) -> Prefix |
 
     An item's end is guessed. It was right if the slice, closed there, is a document that ends in `input`.
     """
-    start, length = known.ends[-1] if known else 0, slice_bytes
-    while guess := _BETWEEN_OBJECTS.search(data, start + length):
+    head, ends = known, array("Q", known.ends if known else ())
+    start, length, longest = ends[-1] if ends else 0, slice_bytes, _MOST_SLICES_AT_ONCE * slice_bytes
+    while guess := _BETWEEN_OBJECTS.search(data, start + length, start + longest):
         end = guess.start() + 1
-        length = 2 * (end - start)
+        length = (end - start) * 5 // 4
+        so_far = head and Prefix({}, head.input_start, ends[-1:])  # Whole, each slice would copy it.
         with suppress(Unreadable):
-            body = _read_on(data, known, b"".join((memoryview(data)[start:end], b"]}")))
+            body = _read_on(data, so_far, b"".join((memoryview(data)[start:end], b"]}")))
             if body.ends and body.ends[-1] == end:
-                known, start, length = body.prefix(), end, slice_bytes
-    return known
+                ends += body.ends[1:] if head else body.ends
+                head, start, length = head or body.prefix(), end, slice_bytes
+    if not head or (not known and len(data) - start > longest):
+        return known  # Reading on from here would copy a vast item. Reading all at once copies nothing.
+    return Prefix(head.fields, head.input_start, ends)
 
 
 def _read_on(data: bytes, known: Prefix | None, rest: Bytes) -> Body:

@@ -1,6 +1,7 @@
 """The layout of a body, the memo and the splice."""
 
 import json
+import tracemalloc
 
 import pytest
 
@@ -86,6 +87,18 @@ def test_reading_in_slices_is_not_misled_by_what_looks_like_an_items_end(slice_b
     body = read_body(data, slice_bytes=slice_bytes)
     assert [json.loads(bytes(body.item(index))) for index in range(len(body.ends))] == items
     assert body == read_body(data)
+
+
+@pytest.mark.parametrize("images", [1, 8])
+def test_a_body_of_large_parts_is_laid_out_without_a_copy_of_it(images):
+    parts = [{"text": "Look."}, {"image_url": "A" * ((24 << 20) // images)}, {"text": "Well?"}]
+    data = json.dumps({"input": [*worked_history(200), *[{"content": parts}] * images]}).encode()
+    tracemalloc.start()
+    try:
+        assert len(read_body(data).ends) == 401 + images
+        assert tracemalloc.get_traced_memory()[1] < len(data) // 4
+    finally:
+        tracemalloc.stop()
 
 
 def test_punctuation_inside_text_is_no_flood():

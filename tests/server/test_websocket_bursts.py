@@ -70,3 +70,40 @@ async def test_deltas_keep_their_order_however_they_are_paced_and_while_requests
                 assert await socket.receive_str() == expected
                 if place == 39 - number:  # The next request wakes the lane in the midst of its deltas.
                     await socket.send_json({"type": "response.create", "input": "Hi.", "number": number + 1})
+
+
+async def test_a_large_frame_that_waits_for_a_slow_client_does_not_scramble_another_lane():
+    rounds, deltas = 400, 150
+
+    def frame(lane, kind, **fields):
+        data = json.dumps({"type": f"response.{kind}", "stream_id": lane, **fields}).encode()
+        return b"\x81\x7f" + len(data).to_bytes(8) + data
+
+    async def two_lanes(request):
+        if "Upgrade" not in request.headers:
+            return web.Response(status=404)
+        socket = web.WebSocketResponse(compress=False)
+        writer = await socket.prepare(request)
+        for _ in "ab":
+            await writer.write(frame((await socket.receive_json())["stream_id"], "output_text.delta"))
+        for start in range(0, rounds * deltas, deltas):
+            await asyncio.sleep(0.002)
+            burst = [frame("a", "output_text.delta", n=start + n, delta="x" * 900) for n in range(deltas)]
+            await writer.write(frame("b", "output_text.done", text="y" * 66_000) + b"".join(burst))
+        await socket.receive()
+        return socket
+
+    async with (
+        plain_server(two_lanes) as url,
+        local_proxy(f"{url}/v1") as proxy,
+        aiohttp.ClientSession() as session,
+        session.ws_connect(f"{proxy.url}/responses") as socket,
+    ):
+        for lane in "ab":
+            await socket.send_json({"type": "response.create", "input": f"Hi, {lane}.", "stream_id": lane})
+        for expected in range(rounds * deltas):
+            while "n" not in (event := await socket.receive_json()):
+                pass
+            assert event["n"] == expected
+            if expected % (10 * deltas) == 0:
+                await asyncio.sleep(0.2)

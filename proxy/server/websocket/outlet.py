@@ -22,10 +22,12 @@ class Outlet:
 
     async def send(self, *frames: bytes) -> None:
         """Raises ConnectionError."""
-        due, self._soon = [*self._soon, *frames], []
-        if len(due) > 1 and max(map(len, due)) < _SHORT_BYTES and not self._client.closed:
+        are_short = max(map(len, frames), default=0) < _SHORT_BYTES
+        if are_short and len(self._soon) + len(frames) > 1 and not self._client.closed:
+            due, self._soon = [*self._soon, *frames], []
             return await self._writer.write(_framed(due))
-        for data in due:
+        self._flush()  # They may be another lane's, whose next would overtake them while we wait.
+        for data in frames:
             await self._client.send_frame(data, WSMsgType.TEXT)
 
     def send_soon(self, frame: bytes) -> bool:
