@@ -2,10 +2,9 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from proxy.compaction.policy import Hook, Model, Policy
 from proxy.compaction.records import Checkpoint, Edit, Mark, Report, Scope, Trail
@@ -82,8 +81,7 @@ class Turn(Struct):
         return self.settings_of(self.model).comp_hash
 
 
-@dataclass(slots=True)
-class Found:
+class Found(Struct):
     """What the store holds along a history, from its longest active checkpoint on."""
 
     active: list[Checkpoint] = field(default_factory=list)  # one fingerprint's revisions, newest first

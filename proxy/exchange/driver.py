@@ -5,7 +5,6 @@ A reply in which the model recalled is followed by another, and the client gets 
 """
 
 import asyncio
-import contextlib
 from dataclasses import dataclass
 
 from proxy import tracing
@@ -108,18 +107,14 @@ class _Drive:
 
     async def _hold(self, incoming: Incoming, tap: Tap, seconds: float) -> None:
         """Read on until output begins, the reply ends or time is up."""
-        reply, room = tap.reply, _MAX_HELD_BYTES
-
-        def may_be_refused() -> bool:
-            return not (incoming.has_ended or reply.is_final or (reply.has_begun and seconds != WHOLE_REPLY))
-
+        reply, room, clock = tap.reply, _MAX_HELD_BYTES, self.silence.clock
+        until = clock() + seconds
         tap.feed(incoming.ready(), incoming.has_ended)
-        if seconds and may_be_refused():
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(None if seconds == WHOLE_REPLY else seconds):
-                    while room > 0 and may_be_refused():
-                        tap.feed(piece := await self.silence.read(incoming), incoming.has_ended)
-                        room -= len(piece)
+        while room > 0 and clock() < until:
+            if incoming.has_ended or reply.is_final or (reply.has_begun and seconds != WHOLE_REPLY):
+                break
+            tap.feed(piece := await self.silence.read(incoming, until=until), incoming.has_ended)
+            room -= len(piece)
 
     async def _relay(self, attempt: Attempt, incoming: Incoming, tap: Tap, is_examined: bool) -> Step | None:
         reply, is_settled = tap.reply, False

@@ -44,6 +44,8 @@ class Request(Struct, frozen=True):
     arrival: Arrival
     resolved: Resolved
     turn: Turn
+    route: str
+    override: str  # the caller's, if the policy allows one
     asked: Negotiation | None = None  # the provider's own compaction, if it is asked for
     refusals: tuple[Reply, ...] = ()  # of earlier tries, which the client never sees
     is_dependent: bool = False  # it is draining, and already under a checkpoint
@@ -77,15 +79,9 @@ class Request(Struct, frozen=True):
         turn.is_parting = arrival.visit.route == "compact" or history.asks_for_compaction
         turn.may_recall = policy.recall and not turn.is_parting and _suits_recall(resolved)
         turn.may_trim = turn.may_recall and _wants_trims(policy, history)
-        return cls(arrival, resolved, turn)
-
-    @property
-    def route(self) -> str:
-        return self.arrival.visit.route
-
-    @property
-    def override(self) -> str:
-        return self.arrival.caller.override if self.turn.policy.allow_override else ""
+        return cls(
+            arrival, resolved, turn, arrival.visit.route, caller.override if policy.allow_override else ""
+        )
 
     @property
     def may_compact(self) -> bool:

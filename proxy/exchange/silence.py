@@ -18,36 +18,44 @@ class Silence:
         self._seconds = seconds
         self._loop = asyncio.get_running_loop()
         self._task = asyncio.current_task()
-        self._since = math.inf
+        self.clock = self._loop.time
+        self._since = self._until = self._looks_at = math.inf
         self._timer: asyncio.TimerHandle | None = None
         self._has_expired = False
 
-    async def read(self, incoming: Incoming, pass_on: PassOn | None = None) -> bytes:
-        """Raises Refusal."""
-        self._since = self._loop.time()
-        self._timer = self._timer or self._loop.call_later(self._seconds, self._look)
+    async def read(self, incoming: Incoming, pass_on: PassOn | None = None, until: float = math.inf) -> bytes:
+        """Empty once the clock has reached `until`. Raises Refusal."""
+        self._since, self._until = self.clock(), until
+        if (due := min(until, self._since + self._seconds)) < self._looks_at:
+            self._look_at(due)
         try:
             return await incoming.read(pass_on)
         except asyncio.CancelledError:
             has_expired, self._has_expired = self._has_expired, False
-            if has_expired and self._task and not self._task.uncancel():
-                raise timed_out() from None
-            raise
+            if not has_expired or not self._task or self._task.uncancel():
+                raise
+            if until < self._since + self._seconds:
+                return b""
+            raise timed_out() from None
         finally:
-            self._since = math.inf
+            self._since = self._until = math.inf
 
     def heard(self) -> None:
         """A piece has come and gone while `read` waits."""
-        self._since = self._loop.time()
+        self._since = self.clock()
 
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
 
+    def _look_at(self, due: float) -> None:
+        self.close()
+        self._timer, self._looks_at = self._loop.call_at(due, self._look), due
+
     def _look(self) -> None:
-        left, self._timer = self._since + self._seconds - self._loop.time(), None
-        if left <= 0 and self._task:
+        due, self._looks_at = min(self._until, self._since + self._seconds), math.inf
+        if due <= self.clock() and self._task:
             self._has_expired = True
             self._task.cancel()
-        elif left < math.inf:
-            self._timer = self._loop.call_later(left, self._look)
+        elif due < math.inf:
+            self._look_at(due)

@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from proxy.background import offload
 from proxy.history import fingerprint
-from proxy.history.digests import Digester
+from proxy.history.digests import Digest, Digester
 from proxy.history.outline import History, Outline
 from proxy.responses.body import Prefix, read_body
 from proxy.responses.wire import Unreadable
@@ -28,7 +28,7 @@ _Landmark = tuple[bytes, str, int, int]
 class _Branch:
     landmark: _Landmark
     length: int  # up to the end of its last item
-    digest: bytes
+    digest: Digest
     prefix: Prefix
     outline: Outline
     memory: int
@@ -39,7 +39,7 @@ class Memo:
         self.wrappers = wrappers
         self._room = max_bytes
         self._branches: OrderedDict[_Landmark, list[_Branch]] = OrderedDict()
-        self._digest = Digester().digest
+        self._digester = Digester()
 
     async def read(self, data: bytes, tenant_key: bytes, hint: str = "") -> History:
         """`hint` only keeps look-alike conversations apart. Raises Unreadable."""
@@ -66,8 +66,8 @@ class Memo:
         # A chained request holds only a delta, which no later body extends.
         if not body.ends or body.text("previous_response_id") or not (offset := _round_down(body.ends[-1])):
             return history, None
-        digest = self._digest(data, body.ends[-1], known.digest if known else b"")
-        memory = 1200 + 33 * len(body.ends) + 200 * len(body.fields) + len(digest)
+        digest = self._digester.digest(data, body.ends[-1], known.digest if known else {})
+        memory = 1200 + 33 * len(body.ends) + 200 * len(body.fields) + 200 * len(digest)
         landmark = _landmark(data, offset, tenant_key, hint)
         return history, _Branch(landmark, body.ends[-1], digest, body.prefix(), history.outline, memory)
 
@@ -83,7 +83,7 @@ class Memo:
 
     def _verified(self, data: bytes, candidates: list[_Branch]) -> _Branch | None:
         for branch in candidates:
-            if self._digest(data, branch.length) == branch.digest:
+            if self._digester.matches(data, branch.digest):
                 return branch
         return None
 

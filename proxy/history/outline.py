@@ -3,7 +3,6 @@
 from array import array
 from bisect import bisect_left
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import accumulate
 
 import msgspec
@@ -93,11 +92,12 @@ def _is_opaque(item: Json) -> bool:
     return type_of(item) == "item_reference" or any(map(is_media, parts))
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class History:
     body: Body
     outline: Outline
     _sizes: dict[int, Size] = field(default_factory=dict, init=False, compare=False)
+    _context: tuple[int, bytes] | None = field(default=None, init=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.outline.kinds)
@@ -181,17 +181,17 @@ class History:
             sizes.update(sampled_sizes(unsized, self.value, last_opaque))
 
     def context_bytes(self) -> int:
-        return self._context[0]
+        return (self._context or self._read_context())[0]
 
     def context_digest(self) -> bytes:
-        return self._context[1]
+        return (self._context or self._read_context())[1]
 
-    @cached_property
-    def _context(self) -> tuple[int, bytes]:
+    def _read_context(self) -> tuple[int, bytes]:
         fields, digest = self.context_fields(), blake3(self.outline.leading_digest)
         for raw in fields:
             digest.update(raw)
-        return sum(map(len, fields)) + len(self.body.run(0, self.outline.leading)), digest.digest(8)
+        self._context = sum(map(len, fields)) + len(self.body.run(0, self.outline.leading)), digest.digest(8)
+        return self._context
 
     def context_fields(self) -> list[memoryview]:
         return [self.body.raw(name) for name in _CONTEXT_FIELDS if name in self.body.fields]

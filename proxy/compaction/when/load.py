@@ -30,12 +30,14 @@ def images_in(data: bytes, start: int = 0, end: int = UNLIMITED) -> int:
 def load_of(history: History, position: Position, *, counts_images: bool = True) -> Load:
     """As the request would go upstream. Only the images take a scan."""
     body, leading, checkpoint = history.body, history.outline.leading, position.checkpoint
-    ours = [checkpoint, *(hidden.steps for hidden in position.hidden)] if checkpoint else []
+    ours = [checkpoint, *[hidden.steps for hidden in position.hidden]] if checkpoint else []
     size, items = len(body.data), len(history)
     if checkpoint:
-        size += sum(len(each.replacement) + len(each.declaration) + 100 for each in ours)
         size -= len(body.run(leading, position.covered))
-        items += sum(len(each.origins) + 1 for each in ours) - (position.covered - leading)
+        items -= position.covered - leading
+    for each in ours:
+        size += len(each.replacement) + len(each.declaration) + 100
+        items += len(each.origins) + 1
     if not counts_images:
         return Load(size, 0, items)
     start, end = (body.ends[count - 1] if count else 0 for count in (leading, position.covered))

@@ -28,12 +28,12 @@ class Plan(Struct, frozen=True):
 
     @property
     def action(self) -> str:
-        return "compacted" if self.compacted else "reused" if self.checkpoint else "none"
+        return "compacted" if self.compacted else "reused" if self.position.checkpoint else "none"
 
     @property
     def generation(self) -> int:
-        return self.checkpoint.report.generation if self.checkpoint else 0
+        return made.report.generation if (made := self.position.checkpoint) else 0
 
     @property
     def tokens_saved(self) -> int:
-        return self.checkpoint.tokens_saved - self.position.hidden_tokens() if self.checkpoint else 0
+        return made.tokens_saved - self.position.hidden_tokens() if (made := self.position.checkpoint) else 0

@@ -28,12 +28,8 @@ class Recorder(Struct):
         return cls(chains, request.arrival.local, request.resolved, request.turn, is_whole)
 
     @property
-    def _is_stored(self) -> bool:
-        return self.resolved.sent.get("store") is not False
-
-    @property
     def may_store_content(self) -> bool:
-        is_private = not self._is_stored or self.resolved.previous_id in (self.local or ())
+        is_private = not self.resolved.is_stored or self.resolved.previous_id in (self.local or ())
         return self.turn.policy.record and not is_private
 
     async def record(self, link: Link, position: Position | None, output: list[Json]) -> None:
@@ -50,7 +46,12 @@ class Recorder(Struct):
             await self.chains.record(scope.tenant, scope.conversation, size)
         if self.local is not None and not stores:
             self.local[link.id] = link
-        elif link.has_content or link.unbooked or resolved.previous_id or (link.declares and self._is_stored):
+        elif (
+            link.has_content
+            or link.unbooked
+            or resolved.previous_id
+            or (link.declares and resolved.is_stored)
+        ):
             # Only our record leads from a joined response's id to its last hop.
             is_chained = bool(resolved.previous_id or link.hops)
             await self.chains.record(scope.tenant, scope.conversation, link, is_chained=is_chained)

@@ -21,6 +21,7 @@ class Resolved(Struct):
     sent: Body
     history: History
     output_cap: int
+    is_stored: bool  # by the provider
     is_whole: bool = True  # otherwise the provider holds what came before, and `history` is the rest
     previous_id: str = ""
     conversation_id: str = ""
@@ -62,6 +63,7 @@ class Resolver:
             body,
             sent,
             wire.as_count(body.get("max_output_tokens")),
+            is_stored=body.get("store") is not False,
             previous_id=body.text("previous_response_id"),
         )
         if conversation := body.get("conversation"):
