@@ -146,7 +146,8 @@ def _fits_a_line(path: str) -> bool:
 
 
 def paths_in(text: str, *, any_ending: bool) -> Iterator[str]:
-    for word in _WORD.findall(text):
+    for match in _WORD.finditer(text):
+        word = match[0]
         if ("." not in word and "file" not in word) or "://" in word or len(word) > _MAX_PATH_CHARACTERS:
             continue
         for piece in word.split(":"):
