@@ -1,6 +1,7 @@
 """Deltas that arrive together go on in one write, with frames that the proxy makes itself."""
 
 import asyncio
+import contextlib
 import json
 import random
 
@@ -12,6 +13,26 @@ from tests.stress.capped import LAST_EVENT
 from tests.support.serving import local_proxy
 
 
+@contextlib.asynccontextmanager
+async def connected_to(converse):
+    """A client's socket, through a proxy, to a provider that runs `converse(socket, writer)`."""
+
+    async def serve(request):
+        if "Upgrade" not in request.headers:
+            return web.Response(status=404)
+        socket = web.WebSocketResponse(compress=False)
+        await converse(socket, await socket.prepare(request))
+        return socket
+
+    async with (
+        plain_server(serve) as url,
+        local_proxy(f"{url}/v1") as proxy,
+        aiohttp.ClientSession() as session,
+        session.ws_connect(f"{proxy.url}/responses") as socket,
+    ):
+        yield socket
+
+
 def delta_of(length):
     empty = '{"type":"response.output_text.delta","delta":""}'
     return empty[:-2] + "x" * (length - len(empty)) + '"}'
@@ -20,23 +41,13 @@ def delta_of(length):
 async def test_a_burst_keeps_each_frame_at_every_length_that_changes_its_head():
     lengths = [[60, 125, 126, 127, 65_535], [60, 65_536, 60]]
 
-    async def bursts(request):
-        if "Upgrade" not in request.headers:
-            return web.Response(status=404)
-        socket = web.WebSocketResponse(compress=False)
-        await socket.prepare(request)
+    async def bursts(socket, writer):
         async for frame in socket:
             for length in json.loads(frame.data)["lengths"]:
                 await socket.send_str(delta_of(length))
             await socket.send_str(LAST_EVENT.decode())
-        return socket
 
-    async with (
-        plain_server(bursts) as url,
-        local_proxy(f"{url}/v1") as proxy,
-        aiohttp.ClientSession() as session,
-        session.ws_connect(f"{proxy.url}/responses") as socket,
-    ):
+    async with connected_to(bursts) as socket:
         for burst in lengths:
             await socket.send_json({"type": "response.create", "input": "Hi.", "lengths": burst})
             expected = [*map(delta_of, burst), LAST_EVENT.decode()]
@@ -47,23 +58,14 @@ async def test_deltas_keep_their_order_however_they_are_paced_and_while_requests
     def deltas(request):
         return [delta_of(60 + request * 40 + number) for number in range(40)]
 
-    async def paced(request):
-        if "Upgrade" not in request.headers:
-            return web.Response(status=404)
-        socket, dice = web.WebSocketResponse(compress=False), random.Random(1)
-        await socket.prepare(request)
+    async def paced(socket, writer):
+        dice = random.Random(1)
         async for frame in socket:
             for data in (*deltas(json.loads(frame.data)["number"]), LAST_EVENT.decode()):
                 await socket.send_str(data)
                 await asyncio.sleep(dice.choice([0, 0, 0, 0.002]))
-        return socket
 
-    async with (
-        plain_server(paced) as url,
-        local_proxy(f"{url}/v1") as proxy,
-        aiohttp.ClientSession() as session,
-        session.ws_connect(f"{proxy.url}/responses") as socket,
-    ):
+    async with connected_to(paced) as socket:
         await socket.send_json({"type": "response.create", "input": "Hi.", "number": 0})
         for number in range(12):
             for place, expected in enumerate([*deltas(number), LAST_EVENT.decode()]):
@@ -79,11 +81,7 @@ async def test_a_large_frame_that_waits_for_a_slow_client_does_not_scramble_anot
         data = json.dumps({"type": f"response.{kind}", "stream_id": lane, **fields}).encode()
         return b"\x81\x7f" + len(data).to_bytes(8) + data
 
-    async def two_lanes(request):
-        if "Upgrade" not in request.headers:
-            return web.Response(status=404)
-        socket = web.WebSocketResponse(compress=False)
-        writer = await socket.prepare(request)
+    async def two_lanes(socket, writer):
         for _ in "ab":
             await writer.write(frame((await socket.receive_json())["stream_id"], "output_text.delta"))
         for start in range(0, rounds * deltas, deltas):
@@ -91,14 +89,8 @@ async def test_a_large_frame_that_waits_for_a_slow_client_does_not_scramble_anot
             burst = [frame("a", "output_text.delta", n=start + n, delta="x" * 900) for n in range(deltas)]
             await writer.write(frame("b", "output_text.done", text="y" * 66_000) + b"".join(burst))
         await socket.receive()
-        return socket
 
-    async with (
-        plain_server(two_lanes) as url,
-        local_proxy(f"{url}/v1") as proxy,
-        aiohttp.ClientSession() as session,
-        session.ws_connect(f"{proxy.url}/responses") as socket,
-    ):
+    async with connected_to(two_lanes) as socket:
         for lane in "ab":
             await socket.send_json({"type": "response.create", "input": f"Hi, {lane}.", "stream_id": lane})
         for expected in range(rounds * deltas):
