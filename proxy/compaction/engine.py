@@ -20,7 +20,6 @@ from proxy.compaction.strategies.table import strategy_of
 from proxy.compaction.thrift import Thrift
 from proxy.compaction.when.decide import Compact, Pass, Use, Wait, decide
 from proxy.compaction.when.plan import Plan
-from proxy.compaction.when.rent import calls_in
 from proxy.compaction.when.situation import size_of
 from proxy.compaction.when.triggers import CONTEXT_LIMIT, ECONOMY, USER_REQUESTED, Cause
 from proxy.responses.errors import Refusal
@@ -38,10 +37,8 @@ class Engine:
 
     async def plan(self, turn: Turn, demand: Cause | None = None) -> Plan:
         """Match, and compact if the request calls for it or `demand` does. Raises Refusal."""
-        plan, is_due = (
-            await self._with_cut(turn, await self._matcher.match(turn)),
-            strategy_of(turn.policy).is_due,
-        )
+        may_follow, is_due = not turn.was_followed, strategy_of(turn.policy).is_due
+        plan = await self._with_cut(turn, await self._matcher.match(turn))
         if not plan.position.last:
             self._rivals.new_branch(turn)
         # An older mark may match although the newest checkpoint no longer does.
@@ -49,7 +46,7 @@ class Engine:
         may_lack_hidden_steps = plan.position.offer and plan.position.marked
         if (
             (is_large or may_lack_hidden_steps)
-            and not _follows_its_mark(turn, plan)
+            and not plan.position.follows_its_mark(turn.history)
             and await self._matcher.follow(turn, plan.position.found)
         ):
             plan = await self._with_cut(turn, await self._matcher.match(turn))
@@ -73,6 +70,11 @@ class Engine:
                 is_settled = not is_trim
             waited += 0 if is_trim or isinstance(decision, Use) else time.monotonic() - began
             plan = await self._matcher.match(turn)  # It has no cut, so a request tries one trim at most.
+            if may_follow and isinstance(decision, Wait) and not self._jobs.underway(turn, plan.position):
+                # What it waited for may have been made for this history as it was before an edit.
+                turn.was_followed = False
+                if await self._matcher.follow(turn, plan.position.found):
+                    plan = await self._matcher.match(turn)
             if has_changed := plan.position.checkpoint_id != before.position.checkpoint_id:
                 compacted |= not (plan.checkpoint and plan.checkpoint.notices)
                 demand = None
@@ -152,7 +154,3 @@ class Engine:
             self._rivals.preparing(turn)
         work = partial(self._compactor.compact, turn, plan, decision.cause)
         return self._jobs.start(turn, plan.position, decision, work)
-
-
-def _follows_its_mark(turn: Turn, plan: Plan) -> bool:
-    return bool(marked := plan.position.marked) and calls_in(turn.history.outline.kinds[marked - 1 :]) <= 1

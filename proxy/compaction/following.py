@@ -1,6 +1,8 @@
 """Follows a client that edits its history: its checkpoints move with it, or the change is named."""
 
 import asyncio
+import math
+import time
 
 from cachetools import LRUCache
 from msgspec.structs import replace
@@ -9,8 +11,11 @@ from proxy.compaction.keep.moving import moved
 from proxy.compaction.ports import Books, CheckpointStore, Found, Turn
 from proxy.compaction.records import Checkpoint, Habits, Trail
 from proxy.compaction.when.edits import Comparison, compare, habits_after, trail_of
+from proxy.compaction.when.lineage import witness_of, witnesses_in
 from proxy.compaction.when.measure import Position
 from proxy.history.fingerprint import SIZE
+
+_SEARCHED_ITEMS = 256  # for a witness, by a fork. One that is half as old is renewed.
 
 
 class Follower:
@@ -21,19 +26,21 @@ class Follower:
     async def habits(self, turn: Turn) -> Habits:
         return trail.habits if (trail := await self._store.trail(turn.scope)) else Habits()
 
-    async def remember(self, turn: Turn, covered: int) -> None:
-        """For each checkpoint that is stored."""
+    async def remember(self, turn: Turn, covered: int, begun_at: float = math.inf) -> None:
+        """For each checkpoint that is stored. One that was slow to make may have been overtaken."""
         old = await self._store.trail(turn.scope)
         trail = await asyncio.to_thread(trail_of, turn.history, covered, old.habits if old else Habits())
+        if old and old.made_at > begun_at and old.length > trail.length:
+            return
         if old and len(old.prints) > len(trail.prints) and old.prints.startswith(trail.prints):
             trail = replace(old, uncovered=(len(old.prints) - len(trail.prints)) // SIZE)
-        await self._store.keep_trail(turn.scope, trail)
+        await self._keep(turn, replace(trail, made_at=time.time()))
 
     async def keep_hidden(self, turn: Turn, steps: Checkpoint) -> None:
         """The trail grows to reach them, so that they move with the checkpoint before them."""
         await self._store.save_hidden(turn.scope, steps)
         if old := await self._store.trail(turn.scope):
-            await self._lead_to(turn, steps.covered, old)
+            await self._lead_to(turn, steps.covered, replace(old, witness=""))
 
     async def inherit(self, turn: Turn, position: Position) -> None:
         """What a parent or a fork has made or moved is on that one's trail, and must come onto this one."""
@@ -43,15 +50,17 @@ class Follower:
         if not trail or history.fingerprint(position.covered) not in trail.prints:
             await self.remember(turn, position.covered)
             trail = await self._store.trail(turn.scope) if position.hidden else None
-        if trail and position.hidden:
-            end = position.hidden[-1].start
-            if history.fingerprint(end) not in trail.prints:
-                await self._lead_to(turn, end, trail)
+        if not trail:
+            return
+        if position.hidden and history.fingerprint(end := position.hidden[-1].start) not in trail.prints:
+            await self._lead_to(turn, end, trail)
+        elif _new_witness(turn) not in ("", trail.witness) and not await _is_witnessed(turn, trail):
+            await self._keep(turn, trail)
 
     async def follow(self, turn: Turn, found: Found) -> bool:
         """Returns whether the store may now have more for this history than `found`."""
-        history, trail = turn.history, await self._store.trail(turn.scope)
-        if not trail:
+        history, own = turn.history, await self._store.trail(turn.scope)
+        if not (trail := own or await self._parents_trail(turn, found)):
             return False
         if history.count_at(trail.prints[-SIZE:]):
             # A twin of this request may have been moving them, one by one, while `found` was read.
@@ -64,13 +73,26 @@ class Follower:
             await self._report(turn, trail, change)
         elif has_moved and change.same * SIZE == len(trail.prints):
             await self._lead_to(turn, change.indexes[change.same - 1] + 1, trail)
-        return has_moved
+        if has_moved or own or not change.lost:
+            return has_moved
+        # Its parent may have moved them since `found` was read.
+        return _places(await self._store.find(turn.scope, history.outline.prints)) != _places(found)
+
+    async def _parents_trail(self, turn: Turn, found: Found) -> Trail | None:
+        if not turn.policy.follow_pruning or found.is_of(turn.scope):
+            return None
+        witnesses = await asyncio.to_thread(list, witnesses_in(turn.history, _SEARCHED_ITEMS))
+        return await self._store.witnessed_trail(turn.scope, witnesses)
 
     async def _lead_to(self, turn: Turn, end: int, old: Trail) -> None:
         trail = await asyncio.to_thread(trail_of, turn.history, end, old.habits)
-        await self._store.keep_trail(
-            turn.scope, replace(trail, uncovered=max(0, trail.covered - old.covered))
-        )
+        uncovered = max(0, trail.covered - old.covered)
+        await self._keep(turn, replace(trail, uncovered=uncovered, witness=old.witness, made_at=old.made_at))
+
+    async def _keep(self, turn: Turn, trail: Trail) -> None:
+        if witness := _new_witness(turn):
+            trail = replace(trail, witness=witness)
+        await self._store.keep_trail(turn.scope, trail, for_forks=bool(witness))
 
     async def _move(self, turn: Turn, trail: Trail, change: Comparison, found: Found) -> bool:
         store, scope, history = self._store, turn.scope, turn.history
@@ -103,6 +125,16 @@ class Follower:
         if turn.has_lost_checkpoint and change.edit:
             self._reported[key] = True
             self._books.unmatched(turn, change.edit)
+
+
+def _new_witness(turn: Turn) -> str:
+    return witness_of(turn.history, turn.answer) if turn.policy.follow_pruning else ""
+
+
+async def _is_witnessed(turn: Turn, trail: Trail) -> bool:
+    """A client that retries or rolls back discards the response that was."""
+    newest = witnesses_in(turn.history, _SEARCHED_ITEMS // 2)
+    return bool(trail.witness) and await asyncio.to_thread(lambda: trail.witness in newest)
 
 
 def _places(found: Found) -> set[tuple[str, bytes]]:

@@ -56,7 +56,9 @@ class Learner:
         )
         if turn.scope.family:
             self._store.keep_mark(turn.scope, mark, position.last)
-        if position.checkpoint and not (position.mark and position.mark.conversation == mark.conversation):
+        turn.answer = reply.output
+        goes_on = position.mark and position.marked < mark.count and position.found.is_of(turn.scope)
+        if position.checkpoint and not goes_on:
             await self._matcher.follower.inherit(turn, position)
         if history.outline.last_opaque >= 0 or not position.last:
             for item_id, size in _output_sizes(reply.output, usage):

@@ -20,6 +20,7 @@ from proxy.compaction.when.limits import Limits
 from proxy.compaction.when.load import UNLIMITED, load_of
 from proxy.compaction.when.measure import Estimate, Position, count_request, in_force, upper_bound
 from proxy.compaction.when.plan import Plan
+from proxy.compaction.when.rent import calls_in
 from proxy.compaction.when.triggers import previous_model
 
 _VARIANT_BYTES = 32 << 20
@@ -52,7 +53,7 @@ class Matcher:
                 await self._store.find(turn.scope, history.outline.prints) if turn.scope.family else Found()
             )
         position = await self._position(turn, found if use_checkpoints else Found(mark=found.mark))
-        if use_checkpoints and position.is_edited and await self.follow(turn, found):
+        if use_checkpoints and _may_be_edited(turn, position) and await self.follow(turn, found):
             position = await self._position(turn, await self._store.find(turn.scope, history.outline.prints))
         window = await self._windows.of(turn, turn.model)
         prefix = position.prefix_tokens(history) if turn.policy.limit_scope != "total" else 0
@@ -118,6 +119,13 @@ class Matcher:
         if not (variant := self._variants.get(key)):
             variant = self._variants[key] = await asyncio.to_thread(make)
         return variant
+
+
+def _may_be_edited(turn: Turn, position: Position) -> bool:
+    if position.is_edited or position.found.is_of(turn.scope) or not turn.scope.family:
+        return position.is_edited
+    # A fork's first request may already differ from its parent's last.
+    return not position.follows_its_mark(turn.history) and calls_in(turn.history.outline.kinds) > 0
 
 
 def _memory(checkpoint: Checkpoint) -> int:

@@ -1,7 +1,7 @@
 """What compaction needs from the world, and the request as compaction sees it."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, Protocol
 
 from msgspec import Struct, field
@@ -72,6 +72,7 @@ class Turn(Struct):
     is_guessing: bool = False  # that a vague refusal was an overflow
     unstored: Checkpoint | None = None  # made for this request alone, since no other could match it
     found: "Found | None" = None  # by a look ahead, for its first match
+    answer: Sequence[Json] = ()  # the response's output, once there is one
 
     def settings_of(self, model: str) -> Model:
         return self.models.get(model, _NO_SETTINGS)
@@ -92,6 +93,10 @@ class Found(Struct):
     mark: Mark | None = None
     beside: bytes | None = None  # the record that was asked for too: empty if absent, None with no answer
 
+    def is_of(self, scope: Scope) -> bool:
+        """Whether this conversation has been answered before."""
+        return self.mark is not None and self.mark.conversation == scope.conversation
+
 
 class CheckpointStore(Protocol):
     """No method raises: with the store down, each answers from memory."""
@@ -110,7 +115,11 @@ class CheckpointStore(Protocol):
 
     async def trail(self, scope: Scope) -> Trail | None: ...
 
-    async def keep_trail(self, scope: Scope, trail: Trail) -> None: ...
+    async def keep_trail(self, scope: Scope, trail: Trail, *, for_forks: bool = False) -> None:
+        """`for_forks`: under its witness too."""
+
+    async def witnessed_trail(self, scope: Scope, witnesses: list[str]) -> Trail | None:
+        """That of the first witness that has one."""
 
     async def fact(self, name: str) -> bool | None: ...
 

@@ -156,6 +156,8 @@ class Trail(Struct, frozen=True, kw_only=True, gc=False):
     stems: dict[bytes, bool] = {}
     habits: Habits = Habits()
     uncovered: int = 0  # so many of the last items lie past the checkpoint, on the way to hidden steps
+    made_at: float = 0  # when its checkpoint was stored
+    witness: str = ""  # under which forks find it, or one that leads to the same checkpoints
 
     @property
     def covered(self) -> int:

@@ -76,6 +76,7 @@ class Recaller:
         )
         if managed.plan.position.offer:
             steps = await asyncio.to_thread(hidden_steps, managed, hops, joiner)
+            request.turn.answer = joiner.shown
             await self.follower.keep_hidden(request.turn, steps)
         await self.settler.record_joined(managed, hops, joiner.response(), usage)
         return None

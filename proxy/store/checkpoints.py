@@ -1,6 +1,7 @@
 """Checkpoints, marks and learned facts: in the store, with memory in front of it and in place of it."""
 
 from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from blake3 import blake3
@@ -16,6 +17,7 @@ from proxy.store.vault import Unavailable, Vault
 _MAX_MARKS = 50_000
 _INLINE_BYTES = 256 << 10
 _FACT_SECONDS = 60
+_LIKELIEST_WITNESSES = 32  # are asked for first, since each older one may bring a whole trail
 
 Place = tuple[bytes, str]  # a fingerprint, and the name of a slot there
 
@@ -125,10 +127,20 @@ class Checkpoints:
     async def trail(self, scope: Scope) -> Trail | None:
         return await self._vault.get(_trail_key(scope), Trail)
 
-    async def keep_trail(self, scope: Scope, trail: Trail) -> None:
-        key = _trail_key(scope)
-        self._vault.write_later(Record(key, self._vault.seal(trail, key), scope.conversation))
-        await self._vault.write_now([key])
+    async def keep_trail(self, scope: Scope, trail: Trail, *, for_forks: bool = False) -> None:
+        keys = [_trail_key(scope), _witness_key(scope, trail.witness)][: 1 + for_forks]
+        for key in keys:
+            self._vault.write_later(Record(key, self._vault.seal(trail, key), scope.conversation))
+        await self._vault.write_now(keys)
+
+    async def witnessed_trail(self, scope: Scope, witnesses: list[str]) -> Trail | None:
+        keys = [_witness_key(scope, witness) for witness in witnesses]
+        with suppress(Unavailable):
+            for some in filter(None, (keys[:_LIKELIEST_WITNESSES], keys[_LIKELIEST_WITNESSES:])):
+                for key, sealed in zip(some, await self._vault.read(some), strict=True):
+                    if sealed:
+                        return self._vault.open(sealed, key, Trail)
+        return None
 
     async def fact(self, name: str) -> bool | None:
         fact = self._facts.get(name)
@@ -308,3 +320,7 @@ def _mark_key(scope: Scope) -> str:
 
 def _trail_key(scope: Scope) -> str:
     return scoped_key(scope, f"trail:{scope.conversation}")
+
+
+def _witness_key(scope: Scope, witness: str) -> str:
+    return scoped_key(scope, f"witness:{witness}")

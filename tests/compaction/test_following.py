@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from proxy.compaction.following import Follower
+from proxy.compaction.policy import Policy
 from proxy.compaction.ports import Found
 from tests.recall.asking import history_from, result
 from tests.store.sites import SqliteSite, checkpoint, scope
@@ -15,7 +16,7 @@ from tests.store.sites import SqliteSite, checkpoint, scope
 
 async def test_whichever_part_the_reader_saw_it_is_told_to_look_again(tmp_path):
     history = history_from(json.dumps({"input": [result(f"Result {n}.") for n in range(8)]}).encode())
-    turn = SimpleNamespace(history=history, scope=scope())
+    turn = SimpleNamespace(history=history, scope=scope(), policy=Policy(), answer=[])
     active, *hidden = (
         replace(checkpoint(count, f"at {count}"), fingerprint=history.fingerprint(count))
         for count in (2, 4, 6)

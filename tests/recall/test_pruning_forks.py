@@ -4,6 +4,7 @@ import copy
 
 import pytest
 
+from tests.compaction.rig import handoffs
 from tests.recall.client import Client
 from tests.recall.model import recall, recalled
 from tests.standin.items import function_call
@@ -46,3 +47,43 @@ async def test_a_fork_keeps_hidden_steps_under_a_checkpoint_that_its_parent_move
         await client.step()
     assert len(recalled(provider.client_calls[-1])) == 1
     assert await rig.compactions() == 1
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+async def test_a_fork_that_prunes_on_its_first_request_keeps_its_parents_checkpoint_and_hidden_steps(
+    start, provider, model, retries
+):
+    rig = await start()
+    async with Client(rig, "plain") as client:
+        client.headers = PARENT
+        await client.forget()
+        for _ in range(retries + 1):
+            model.then([recall()], [function_call("read")])
+            response = await client.ask()
+        client.take(response["id"], response["output"])
+        before = provider.client_calls[-1].input
+
+        await rig.restart()
+        client.rig, client.headers = rig, FORK
+        for result in [item for item in client.history if "output" in item][:3]:
+            result["output"] = "[Cleared]"
+        await client.step()
+    assert provider.client_calls[-1].input[: len(before)] == before
+    assert len(recalled(provider.client_calls[-1])) == len(provider.side_calls) == 1
+
+
+async def test_a_fork_gets_no_summary_of_what_its_parent_changed_after_they_parted(start, provider):
+    rig = await start()
+    async with Client(rig, "plain") as client:
+        client.headers = PARENT
+        await client.forget()
+        forks = copy.deepcopy(client.request())
+        next(item for item in client.history if "output" in item)["output"] += " And much more."
+        await client.step()
+        assert len(provider.side_calls) == 2
+
+    for result in [item for item in forks["input"] if "output" in item][:3]:
+        result["output"] = "[Cleared]"
+    first, second = (handoffs(call.input) for call in provider.client_calls[-2:])
+    await post(rig.url, headers=FORK, **forks)
+    assert handoffs(rig.sent) == first != second

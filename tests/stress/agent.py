@@ -52,9 +52,6 @@ class Agent:
         self.answered, self.previous_id = 0, None  # how much of the history that response covers
         self.turns = []
         self.trail = None
-        # Pruning is followed by label. A fork with a new one finds what its parent's request has moved, but
-        # may come first. These are its steps until both have surely been served.
-        self.blind_steps = 0
         # What it has taken out of its results, which a checkpoint may still hold.
         self.pruned = frozenset()
         self.habit = self.random.choice(HABITS) if self.style == "resending" else ""
@@ -81,7 +78,6 @@ class Agent:
             new[-1]["output"] += _REMINDER
         self.history = [*self.history, *output, *new]
         self.steps_left -= 1
-        self.blind_steps = max(0, self.blind_steps - 1)
 
     def _change_what_was_sent(self):
         *older, last = self.history
@@ -146,7 +142,6 @@ class Agent:
     def fork(self):
         child = copy.copy(self)
         child.name, child.random = f"agent-{next(_serial)}", random.Random(self.random.random())
-        child.blind_steps = 3 if self.trail is None and (self.habit or self.pruned) else 0
         child.steps_left = self.random.randint(3, 15)
         if self.style == "websocket":
             child.resend()

@@ -303,9 +303,6 @@ class Judge:
             f"the input did not extend the last: {would_be} tokens and handoffs {set(before.handoffs)} "
             f"became {tokens} and {set(handoffs)}"
         )
-        if attempt.follows_a_blind_fork and not (is_extension or is_new):
-            self.seen[f"known violations of {STABLE}: a fork on the request that prunes"] += 1
-            return now
         invariant = PERSISTED if before.is_first_use else STABLE
         self._require_if_remembered(is_extension or is_new, invariant, what, attempt, before.began)
         return now

@@ -83,7 +83,6 @@ class Attempt:
     is_spoiled: bool = False  # by a fault of the provider's that the client has to see
     has_hung_up: bool = False
     must_resend: bool = False
-    follows_a_blind_fork: bool = False
     sending: asyncio.Task | None = None
 
     calls: list = field(default_factory=list)

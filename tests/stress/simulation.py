@@ -197,7 +197,6 @@ class Simulation:
             agent.pruned,
             pause=choose([0, 0, 0.02, 0.2]),
         )
-        attempt.follows_a_blind_fork = agent.blind_steps > 0
         attempt.sent = json.dumps(body, **_SPELLINGS[conversation.number % len(_SPELLINGS)]).encode()
         # Few requests wait for a summarizer, so many are ready to hang up on one.
         attempt.hang_up_at = choose(_PHASES) if chance() < 0.05 else choose(["summarizer", "", ""])

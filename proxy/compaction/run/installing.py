@@ -52,7 +52,7 @@ class Installer:
             return await self._use_once(compaction.turn, checkpoint)
         if not compaction.cause.ahead:
             await self._give_way_if_overtaken(compaction, position)
-        await self._follower.remember(compaction.turn, checkpoint.covered)
+        await self._follower.remember(compaction.turn, checkpoint.covered, compaction.report.started_at)
         if not compaction.cause.ahead:
             return await self.activate(compaction.turn, checkpoint, position.checkpoint)
         winner = await self._store.save(compaction.turn.scope, checkpoint, active=False)

@@ -19,6 +19,7 @@ from proxy.compaction.run.finalize import new_id
 from proxy.compaction.when.decide import Compact, Underway
 from proxy.compaction.when.measure import Position, id_in_force
 from proxy.responses.errors import Refusal
+from proxy.responses.items import FROM_MODEL
 
 _AHEAD = "ahead:"  # how a lease's holder says that requests need not wait
 _POLL_SECONDS = 0.1
@@ -73,8 +74,7 @@ class Jobs:
 
     def start(self, turn: Turn, seen: Position, decision: Compact, work: Work) -> Job:
         count, announced = len(turn.history), asyncio.Event()
-        # The next request of a client that edits must still find the lease.
-        fingerprint = turn.history.fingerprint((seen.covered + count + 1) // 2 if seen.is_edited else count)
+        fingerprint = turn.history.fingerprint(_leased_count(turn, seen, decision.cause.ahead))
         task = self.tasks.start(self._leased(turn, fingerprint, seen, decision, work, announced))
         job = Job(
             turn.scope.family,
@@ -158,3 +158,12 @@ class Jobs:
         while True:
             await asyncio.sleep(self._lease_seconds / 3)
             await self._store.lease(scope, fingerprint, holder, self._lease_seconds)
+
+
+def _leased_count(turn: Turn, seen: Position, ahead: bool) -> int:
+    """The next request of a client that edits must still find the lease, even after its first edit."""
+    kinds = turn.history.outline.kinds
+    if seen.is_edited:
+        return (seen.covered + len(kinds) + 1) // 2
+    answered = max(map(kinds.rfind, FROM_MODEL)) + 1
+    return answered if ahead and answered > seen.covered else len(kinds)

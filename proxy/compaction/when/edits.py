@@ -78,7 +78,7 @@ def compare(trail: Trail, history: History, *, follows_pruning: bool) -> Compari
             if not (follows_pruning and old and old[0] == call and index < answered):
                 found.edit = _edit_at(history, handle, index)
                 break
-            if weight < (old[1] if _is_issued(pair_key(item)) else old[1] // 2):
+            if weight < (old[1] if is_issued(pair_key(item)) else old[1] // 2):
                 placeholders.add(text_of(item))
             else:
                 not_shorter[handle] = text_of(item)
@@ -113,7 +113,7 @@ def settled_count(history: History, habits: Habits) -> int:
     return count
 
 
-def _is_issued(call_id: str) -> bool:
+def is_issued(call_id: str) -> bool:
     return bool(_LONG_RUN.search(call_id)) and not _COUNTER.fullmatch(call_id[-100:])
 
 

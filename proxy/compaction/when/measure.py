@@ -9,6 +9,7 @@ from msgspec import Struct
 from proxy.compaction.ports import Found, Turn
 from proxy.compaction.records import Checkpoint, Mark
 from proxy.compaction.when.offer import Offer
+from proxy.compaction.when.rent import calls_in
 from proxy.history.outline import History
 from proxy.history.tokens import count_field
 from proxy.recall.hidden import end_of_response
@@ -62,6 +63,10 @@ class Position(Struct):
     def is_edited(self) -> bool:
         """The conversation has had a request that this one does not extend."""
         return bool(self.found.mark) and not self.last
+
+    def follows_its_mark(self, history: History) -> bool:
+        """No other request can have come between the marked one and this."""
+        return bool(self.marked) and calls_in(history.outline.kinds[self.marked - 1 :]) <= 1
 
     @property
     def scale(self) -> float:

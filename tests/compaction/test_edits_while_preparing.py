@@ -1,0 +1,68 @@
+"""A client that takes its reminder off again while a summary of the history with it is being made."""
+
+import asyncio
+
+from tests.compaction.rig import Gate, handoffs
+from tests.standin.replies import summary_reply
+from tests.support.agent import words
+
+PREPARING = {"prepare": True, "limit": 5000, "prepare_at": 0.85}
+REMINDER = "<system-reminder>Be brief.</system-reminder>"
+
+
+async def reminding(agent):
+    result = agent.new[-1]
+    result["output"] += REMINDER
+    answer = await agent.step()
+    result["output"] = result["output"].removesuffix(REMINDER)
+    return answer
+
+
+async def about_to_prepare(provider, rig):
+    agent = rig.agent(tokens=300)
+    await agent.step()
+    while provider.client_calls[-1].input_tokens < 3900:
+        await agent.step()
+    agent.new[-1]["output"] += words(200)
+    assert not provider.side_calls
+    return agent
+
+
+async def test_its_next_request_waits_for_that_summary_and_uses_it(provider, start):
+    provider.side_reply = gate = Gate(summary_reply)
+    rig = await start(**PREPARING)
+    agent = await about_to_prepare(provider, rig)
+    await reminding(agent)
+    await gate.holds(1)
+
+    agent.new[-1]["output"] += words(1500)  # past the hard cap
+    step = asyncio.create_task(reminding(agent))
+    await rig.until("requests_in_flight", 1)
+    assert not (await asyncio.wait([step], timeout=0.2))[0]
+    gate.open()
+    assert (await step).action == "compacted"
+    assert len(provider.side_calls) == 1
+
+
+async def test_a_summary_that_was_overtaken_does_not_take_the_branch_from_the_newer_one(provider, start):
+    slow = Gate(summary_reply)
+
+    async def the_first_is_slow(call):
+        return summary_reply(call) if slow.waiting else await slow(call)
+
+    provider.side_reply = the_first_is_slow
+    rig = await start(**PREPARING)
+    agent = await about_to_prepare(provider, rig)
+    await reminding(agent)
+    await slow.holds(1)
+
+    agent.history[2]["output"] = "[Cleared]"  # so that it cannot see the preparation
+    agent.new[-1]["output"] += words(1200)
+    assert (await reminding(agent)).action == "compacted"
+    newer = rig.sent[:-1]
+    slow.open()
+    await rig.idle()
+
+    agent.history[4]["output"] = "[Cleared]"
+    assert (await reminding(agent)).action == "reused"
+    assert handoffs(newer) and rig.sent[: len(newer)] == newer
