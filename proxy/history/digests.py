@@ -1,34 +1,28 @@
 """Tells whether a body begins with bytes that were seen before, without keeping them.
 
-Each block gets a GMAC tag, which is three times as fast as BLAKE3. The key is random and no tag leaves
-the process, so nobody can aim for a collision, and one nonce is safe.
+XXH3 is six times as fast as any cryptographic hash here, and that is safe: the seed is random, no digest
+leaves the process, and a body is only compared with its own tenant's. Whoever could craft a collision
+would have to send both bodies, and would mislead the proxy about nothing but their own history.
 """
 
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+import secrets
 
-_LEAST_BLOCK_BYTES, _MOST_BLOCK_BYTES = 16 << 10, 4 << 20
-_NONCE = bytes(12)
-
-Digest = dict[tuple[int, int], bytes]  # a tag for each block, by its start and end
+from xxhash import xxh3_128
 
 
 class Digester:
-    def __init__(self) -> None:
-        self._seal = AESGCM(AESGCM.generate_key(128)).encrypt
+    """Of ever longer beginnings of one body, each byte of which is read once."""
 
-    def digest(self, data: bytes, length: int, known: Digest) -> Digest:
-        """Of the first `length` bytes. `known` is the digest of fewer of them.
+    _SEED = secrets.randbits(64)
 
-        Blocks are powers of two, longest first: few calls then check them, and most outlast a longer body.
-        """
-        view, tags, start = memoryview(data), {}, 0
-        while left := length - start:
-            power = min(1 << (left.bit_length() - 1), _MOST_BLOCK_BYTES)
-            end = length if left < _LEAST_BLOCK_BYTES else start + power
-            tags[start, end] = known.get((start, end)) or self._seal(_NONCE, b"", view[start:end])
-            start = end
-        return tags
+    def __init__(self, data: bytes) -> None:
+        self._data, self._read = memoryview(data), 0
+        self._hasher = xxh3_128(seed=self._SEED)
 
-    def matches(self, data: bytes, digest: Digest) -> bool:
-        view = memoryview(data)
-        return all(self._seal(_NONCE, b"", view[start:end]) == tag for (start, end), tag in digest.items())
+    def digest(self, length: int) -> bytes:
+        if length < self._read:
+            self._hasher.reset()
+            self._read = 0
+        self._hasher.update(self._data[self._read : length])
+        self._read = length
+        return self._hasher.digest()

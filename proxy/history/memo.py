@@ -3,13 +3,14 @@
 The memo is a bounded cache that holds no content. Losing it costs time and changes no result.
 """
 
+import asyncio
 from collections import OrderedDict
-from dataclasses import dataclass
 from operator import attrgetter
 
-from proxy.background import offload
+from msgspec import Struct
+
 from proxy.history import fingerprint
-from proxy.history.digests import Digest, Digester
+from proxy.history.digests import Digester
 from proxy.history.outline import History, Outline
 from proxy.responses.body import Prefix, read_body
 from proxy.responses.wire import Unreadable
@@ -18,17 +19,17 @@ _INLINE_HASH_BYTES = 16 << 20
 _INLINE_PARSE_BYTES = 128 << 10
 _SAMPLE_BYTES = 256
 _BRANCHES_PER_LANDMARK = 4
+_LENGTH = attrgetter("length")
 
 # A body's landmark is a sample of its bytes at a round offset near its end. A longer body
 # that extends it has the same bytes there, so it finds the branch without being parsed.
 _Landmark = tuple[bytes, str, int, int]
 
 
-@dataclass(slots=True, eq=False)
-class _Branch:
+class _Branch(Struct, eq=False):
     landmark: _Landmark
     length: int  # up to the end of its last item
-    digest: Digest
+    digest: bytes
     prefix: Prefix
     outline: Outline
     memory: int
@@ -39,14 +40,18 @@ class Memo:
         self.wrappers = wrappers
         self._room = max_bytes
         self._branches: OrderedDict[_Landmark, list[_Branch]] = OrderedDict()
-        self._digester = Digester()
 
     async def read(self, data: bytes, tenant_key: bytes, hint: str = "") -> History:
         """`hint` only keeps look-alike conversations apart. Raises Unreadable."""
-        candidates = self._candidates(data, tenant_key, hint)
-        known = await offload(len(data) > _INLINE_HASH_BYTES, self._verified, data, candidates)
-        is_heavy = len(data) - (known.length if known else 0) > _INLINE_PARSE_BYTES
-        history, branch = await offload(is_heavy, self._parse, data, tenant_key, hint, known)
+        candidates, digester = self._candidates(data, tenant_key, hint), Digester(data)
+        if len(data) > _INLINE_HASH_BYTES:
+            known = await asyncio.to_thread(_longest_match, digester, candidates)
+        else:
+            known = _longest_match(digester, candidates)
+        if len(data) - (known.length if known else 0) > _INLINE_PARSE_BYTES:
+            history, branch = await asyncio.to_thread(self._parse, data, tenant_key, hint, known, digester)
+        else:
+            history, branch = self._parse(data, tenant_key, hint, known, digester)
         if branch:
             if known:
                 self._forget(known)
@@ -54,7 +59,7 @@ class Memo:
         return history
 
     def _parse(
-        self, data: bytes, tenant_key: bytes, hint: str, known: _Branch | None
+        self, data: bytes, tenant_key: bytes, hint: str, known: _Branch | None, digester: Digester
     ) -> tuple[History, _Branch | None]:
         body = read_body(data, known.prefix if known else None)
         key = fingerprint.seed(tenant_key, body.text("safety_identifier") or body.text("user"))
@@ -66,8 +71,8 @@ class Memo:
         # A chained request holds only a delta, which no later body extends.
         if not body.ends or body.text("previous_response_id") or not (offset := _round_down(body.ends[-1])):
             return history, None
-        digest = self._digester.digest(data, body.ends[-1], known.digest if known else {})
-        memory = 1200 + 33 * len(body.ends) + 200 * len(body.fields) + 200 * len(digest)
+        digest = digester.digest(body.ends[-1])
+        memory = 1200 + 33 * len(body.ends) + 200 * len(body.fields)
         landmark = _landmark(data, offset, tenant_key, hint)
         return history, _Branch(landmark, body.ends[-1], digest, body.prefix(), history.outline, memory)
 
@@ -78,14 +83,8 @@ class Memo:
                 # Only a closing brace shows that the item cannot go on, as a number could.
                 fitting = [b for b in branches if data[b.length - 1 : b.length] == b"}"]
                 if fitting:
-                    return sorted(fitting, key=attrgetter("length"), reverse=True)
+                    return sorted(fitting, key=_LENGTH)
         return []
-
-    def _verified(self, data: bytes, candidates: list[_Branch]) -> _Branch | None:
-        for branch in candidates:
-            if self._digester.matches(data, branch.digest):
-                return branch
-        return None
 
     def _remember(self, branch: _Branch) -> None:
         branches = self._branches.setdefault(branch.landmark, [])
@@ -104,6 +103,14 @@ class Memo:
             self._room += branch.memory
             if not branches:
                 del self._branches[branch.landmark]
+
+
+def _longest_match(digester: Digester, shortest_first: list[_Branch]) -> _Branch | None:
+    longest = None
+    for branch in shortest_first:
+        if digester.digest(branch.length) == branch.digest:
+            longest = branch
+    return longest
 
 
 def _landmark(data: bytes, offset: int, tenant_key: bytes, hint: str) -> _Landmark:

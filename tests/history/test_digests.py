@@ -1,16 +1,17 @@
-"""A digest that is extended notices a change anywhere, however its blocks have merged."""
+"""A digest notices a change anywhere, in whatever order a body's beginnings are asked for."""
 
 import random
 
 from proxy.history.digests import Digester
 
 
-def test_an_extended_digest_is_that_of_the_whole_and_misses_no_byte():
-    dice, digester, digest, length = random.Random(1), Digester(), {}, 0
-    data = dice.randbytes(10 << 20)
-    while (length := length + int(2 ** dice.uniform(0, 21))) < len(data):
-        digest = digester.digest(data, length, digest)
-        assert digest == digester.digest(data, length, {})
-        assert digester.matches(data[:length] + b"other", digest)
+def test_a_digest_is_that_of_the_beginning_alone_and_misses_no_byte():
+    dice = random.Random(1)
+    data = dice.randbytes(5 << 20)
+    digester = Digester(data)
+    for length in (int(2 ** dice.uniform(0, 22)) for _ in range(60)):
+        digest = digester.digest(length)
+        assert digest == Digester(data[:length] + b"other").digest(length)
         for at in (0, dice.randrange(length), length - 1):
-            assert not digester.matches(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 : length], digest)
+            changed = data[:at] + bytes([data[at] ^ 1]) + data[at + 1 : length]
+            assert digest != Digester(changed).digest(length)
