@@ -57,5 +57,6 @@ def configure(log_format: str, level: str, stream: TextIO) -> None:
     if log_format == "text" and level != "debug":
         # For a reader, the line that ends a compaction says everything.
         handler.addFilter(lambda record: getattr(record, "fields", {}).get("event") != "compaction_started")
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # No line shows them.
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("proxy").setLevel(level.upper())

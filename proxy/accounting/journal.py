@@ -46,7 +46,9 @@ def log_request(record: RequestRecord) -> None:
     if log.isEnabledFor(level := logging.WARNING if record.fault == "proxy" else logging.INFO):
         fields = msgspec.structs.asdict(record)
         del fields["time"]  # The line has its own.
-        words = " ".join([f"{name}={_as_one_word(value)}" for name, value in fields.items() if value])
+        pairs = [f"{name}={value}" for name, value in fields.items() if value]
+        if (words := " ".join(pairs)).count(" ") >= len(pairs) or '"' in words:
+            words = " ".join([f"{name}={_as_one_word(value)}" for name, value in fields.items() if value])
         # With no look at the stack, which is most of what a line costs.
         extra = {"fields": fields | {"event": "request"}}
         log.handle(log.makeRecord(log.name, level, "", 0, "request %s", (words,), None, extra=extra))

@@ -20,6 +20,7 @@ from proxy.responses.reply import Reply, Usage
 from proxy.responses.wire import Json, as_count, as_text
 
 _MAX_SCALE = 3
+_PLAIN_OUTPUTS = ("function_call", "reasoning", "message", "custom_tool_call")
 
 
 class Learner:
@@ -57,18 +58,25 @@ class Learner:
         if turn.scope.family:
             self._store.keep_mark(turn.scope, mark, position.last)
         turn.answer = reply.output
-        goes_on = position.mark and position.marked < mark.count and position.found.is_of(turn.scope)
-        if position.checkpoint and not goes_on:
+        if position.checkpoint and not _goes_on(turn, plan):
             await self._matcher.follower.inherit(turn, position)
         if history.outline.last_opaque >= 0 or not position.last:
             for item_id, size in _output_sizes(reply.output, usage):
                 self._matcher.output_sizes[turn.scope.tenant, item_id] = size
         # With no call to answer the turn has ended, and there may be no next one.
         grown = tokens + usage.output
-        if may_prepare and (plan.cut or grown >= plan.limits.early) and Kind.CALL in kinds:
+        if may_prepare and _may_be_due(plan, grown) and Kind.CALL in kinds:
             marked = replace(position, mark=mark, marked=len(history))
             await self._engine.prepare(turn, replace(plan, position=marked, estimate=None), grown)
         return usage
+
+    def is_routine(self, turn: Turn, plan: Plan, reply: Reply) -> bool:
+        """Whether `accepted` will wait for nothing: it has nothing to count, to store or to begin."""
+        mark, usage = plan.position.mark, reply.usage
+        if not (mark and usage and usage.input > mark.tokens and _goes_on(turn, plan)):
+            return False
+        is_plain = all(item.get("type") in _PLAIN_OUTPUTS for item in reply.output)
+        return is_plain and not _may_be_due(plan, usage.input + usage.output)
 
     async def refused(self, turn: Turn, plan: Plan, error: ProviderError) -> Cause | None:
         """Returns a cause if a compaction could cure the refusal."""
@@ -136,6 +144,16 @@ class Learner:
             return 0
         estimate = await self._matcher.count(turn, replace(plan.position, mark=None))
         return estimate.tokens if estimate.visible > usage.input * 1.3 else 0
+
+
+def _goes_on(turn: Turn, plan: Plan) -> bool:
+    """From this conversation's last request, and under the same checkpoint."""
+    position = plan.position
+    return bool(position.mark) and position.marked < len(turn.history) and position.found.is_of(turn.scope)
+
+
+def _may_be_due(plan: Plan, tokens: int) -> bool:
+    return bool(plan.cut) or tokens >= plan.limits.early
 
 
 def _scale(plan: Plan, tokens: int) -> float:

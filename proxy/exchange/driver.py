@@ -122,7 +122,10 @@ class _Drive:
         try:
             while True:
                 due = tap.due() if is_shown else []
-                if not is_settled and tap.can_open and (is_settled := incoming.is_ended_by(reply)):
+                is_over = not is_settled and tap.can_open and incoming.is_ended_by(reply)
+                is_routine = is_over and self.handling.is_routine(attempt, reply)
+                is_settled |= is_over
+                if is_over and not is_routine:
                     if following := await self._settled(attempt, tap, is_examined):
                         if due or tap.is_stream:
                             await self._write(attempt, tap, due, is_last=False)
@@ -136,8 +139,13 @@ class _Drive:
                         return None
                 if reply.error and attempt.editor and incoming.head.framing == "frames":
                     due += tap.encoded(attempt.editor.stray_errors())
-                if tap.can_open:
-                    await self._write(attempt, tap, due, is_last=incoming.has_ended)
+                try:
+                    if tap.can_open:
+                        await self._write(attempt, tap, due, is_last=incoming.has_ended)
+                finally:
+                    if is_routine:
+                        await self.handling.settle(attempt, reply, is_examined=is_examined)
+                        self._replied(tap)
                 if incoming.has_ended:
                     return None
                 piece = await (
@@ -174,8 +182,11 @@ class _Drive:
             return (following := await asyncio.shield(self.driver.tasks.start(settling)))
         finally:
             if not following:
-                self.is_unsettled = False
-                self.visit.replied(tap.reply, is_cut=tap.is_stream and not tap.reply.is_final)
+                self._replied(tap)
+
+    def _replied(self, tap: Tap) -> None:
+        self.is_unsettled = False
+        self.visit.replied(tap.reply, is_cut=tap.is_stream and not tap.reply.is_final)
 
     async def _write(self, attempt: Attempt, tap: Tap, pieces: list[bytes], *, is_last: bool) -> None:
         if not self.outlet:

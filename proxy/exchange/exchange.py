@@ -13,7 +13,7 @@ from proxy.accounting.books import Books
 from proxy.compaction.learned.support import Support
 from proxy.compaction.learned.windows import Windows
 from proxy.compaction.ports import Feature
-from proxy.exchange.chains.resolve import Resolver
+from proxy.exchange.chains.resolve import Resolver, Sent
 from proxy.exchange.modes import splicing
 from proxy.exchange.modes.held import HeldHistory
 from proxy.exchange.modes.holding import SMALLEST_WINDOW
@@ -26,7 +26,6 @@ from proxy.exchange.request import Arrival, Request
 from proxy.exchange.settling import Settler
 from proxy.exchange.steps import Attempt, Managed, Step
 from proxy.exchange.suspects import suspect_among_ours
-from proxy.history.outline import History
 from proxy.recall.joining import Joiner
 from proxy.responses import wire
 from proxy.responses.errors import FirstAnswer, Refusal
@@ -99,6 +98,11 @@ class Exchange:
             self.books.side_call(turn, turn.model, reply.usage)
         return step
 
+    def is_routine(self, attempt: Attempt, reply: Reply) -> bool:
+        if isinstance(attempt.editor, Joiner) and attempt.editor.is_joined:
+            return False
+        return not attempt.managed or self.settler.is_routine(attempt.managed, reply)
+
     async def settle(self, attempt: Attempt, reply: Reply, *, is_examined: bool) -> Attempt | None:
         if not (managed := attempt.managed):
             return None
@@ -131,7 +135,7 @@ class Exchange:
         }
         return headers | {"x-reasoning-included": "true"} if plan.checkpoint else headers
 
-    async def _request(self, arrival: Arrival, sent: History) -> Request:
+    async def _request(self, arrival: Arrival, sent: Sent) -> Request:
         asked, visit = (arrival.caller, sent, arrival.local, arrival.steering), arrival.visit
         request = Request.of(arrival, await self.resolver.resolve(*asked, may_confirm_later=True))
         if request.resolved.unconfirmed and not await self._is_confirmed(request):

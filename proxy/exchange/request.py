@@ -12,13 +12,13 @@ from proxy.compaction.strategies.table import AUTO
 from proxy.compaction.strategies.trim import TRIM
 from proxy.config import Config
 from proxy.exchange.caller import Caller, as_label, cohort_of
-from proxy.exchange.chains.resolve import Resolved
+from proxy.exchange.chains.resolve import Resolved, Sent
 from proxy.exchange.negotiation import Negotiation
 from proxy.exchange.ports import Upstream
 from proxy.exchange.visit import Visit
 from proxy.history.outline import History
 from proxy.responses.reply import Reply
-from proxy.store.chains import LocalLinks
+from proxy.store.links import LocalLinks
 
 _MAX_MODEL_CHARACTERS = 256
 
@@ -26,7 +26,7 @@ _MAX_MODEL_CHARACTERS = 256
 class Arrival(Struct, frozen=True):
     """What a transport hands over."""
 
-    sent: History | None  # None for a body that cannot be read
+    sent: Sent | None  # None for a body that cannot be read
     caller: Caller
     upstream: Upstream
     config: Config

@@ -20,7 +20,8 @@ from proxy.recall.hops import Hops
 from proxy.responses import wire
 from proxy.responses.reply import Reply, Usage
 from proxy.responses.wire import Json
-from proxy.store.chains import Chains, Link
+from proxy.store.chains import Chains
+from proxy.store.links import Link
 
 _OF_THE_JOINED = ("status", "incomplete_details", "usage", "max_output_tokens", "created_at", "completed_at")
 
@@ -40,6 +41,18 @@ class Settler:
     jobs: Jobs
     books: Books
     chains: Chains
+
+    def is_routine(self, managed: Managed, reply: Reply) -> bool:
+        """Whether `settle` will wait for nothing, and leave nothing for another replica to find."""
+        request = managed.request
+        self.learner.mend_usage(request.turn, reply)
+        return (
+            reply.was_accepted
+            and not managed.hops
+            and Recorder.of(self.chains, request).stores_nothing
+            and self.learner.is_routine(request.turn, managed.plan, reply)
+            and not self.jobs.underway(request.turn, managed.plan.position)
+        )
 
     async def settle(self, managed: Managed, reply: Reply) -> None:
         if usage := await self.book(managed, reply):

@@ -53,8 +53,12 @@ class Handling(Protocol):
         """Given a whole reply of which the client has seen nothing. None lets it through. Raises Refusal."""
         return None
 
+    def is_routine(self, attempt: Attempt, reply: Reply) -> bool:
+        """Whether `settle` will wait for nothing. It can then follow the reply's end."""
+        return False
+
     async def settle(self, attempt: Attempt, reply: Reply, *, is_examined: bool) -> Attempt | None:
-        """Called once, before the client sees the reply's end, so that its next request finds it recorded.
+        """Called once, and done before the client's next request can come, which must find it recorded.
 
         `is_examined`: `recover` has seen this reply. Returns the next hop, if the response goes on.
         """

@@ -1,6 +1,7 @@
 """A keyed hash chain over what items mean. A miss costs a compaction; a false match, a wrong answer."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping
+from itertools import compress
 from typing import Any
 
 from blake3 import blake3
@@ -75,16 +76,10 @@ def short(fingerprint: bytes) -> int:
     return memoryview(fingerprint).cast("Q")[0]
 
 
-def matches(prints: bytes, index: Set[int]) -> Iterator[bytes]:
+def matches(prints: bytes, index: Mapping[int, object]) -> Iterator[bytes]:
     """Those of the concatenated `prints` whose `short` is in `index`, newest first."""
-    shorts = memoryview(prints).cast("Q")[::2]
-    end, batch, last = len(shorts), 8, -1
-    while end > 0 and index:
-        start = max(0, end - batch)
-        numbers = shorts[start:end].tolist()
-        if not index.isdisjoint(numbers):
-            for at in range(end - 1, start - 1, -1):
-                if (number := numbers[at - start]) != last and number in index:
-                    last = number
-                    yield prints[at * SIZE : (at + 1) * SIZE]
-        end, batch = start, min(batch * 4, 128)
+    shorts, last = memoryview(prints).cast("Q")[-2::-2], b""
+    starts = range(len(prints) - SIZE, -1, -SIZE)
+    for at in compress(starts, map(index.__contains__, shorts)) if index else ():
+        if (found := prints[at : at + SIZE]) != last:
+            yield (last := found)

@@ -162,9 +162,8 @@ class _Simulation:
         path, provider, config = self._path, self._provider, self._config_for(call.model)
         headers = CIMultiDict({"x-compaction-conversation": str(call.conversation)})
         caller = identify(find_destination(config, _ADDRESS), headers, _IDENTITY, "")
-        if (
-            history := await path.exchange.resolver.read(caller, sizes.request_of(call, self._tools))
-        ) is None:
+        sent = await path.exchange.resolver.read(caller, sizes.request_of(call, self._tools))
+        if not sent or (history := sent.history) is None:
             raise Refusal(400, "unreadable", "")
         prices = prices_of(call.model, config.models)
         provider.now, provider.cache = call.time, cache_of(call.model, config.models, history.body)
@@ -174,7 +173,7 @@ class _Simulation:
         output = [wire.load_object(node.raw) for node in call.output]
         transport = ReplayTransport(provider, history, output, sizes.output_tokens(call))
         arrival = Arrival(
-            history, caller, provider, config, visit, Ticket(path.admission).pin, clock=lambda: call.time
+            sent, caller, provider, config, visit, Ticket(path.admission).pin, clock=lambda: call.time
         )
         step = await path.driver.drive(await path.exchange.begin(arrival), path.exchange, transport, visit)
         if isinstance(step, Attempt) and step.managed:

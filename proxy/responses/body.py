@@ -52,7 +52,10 @@ class Body(Struct, frozen=True):
         return wire.loads(memoryview(self.data)[span[0] : span[1]]) if span else None
 
     def text(self, name: str) -> str:
-        return wire.as_text(self.get(name)) if name in self.fields else ""
+        if not (span := self.fields.get(name)):
+            return ""
+        value = wire.loads(self.data[span[0] : span[1]])
+        return value if isinstance(value, str) else ""
 
     def run(self, first: int = 0, last: int | None = None) -> memoryview:
         """Items `first` up to `last`, with the commas between them."""

@@ -72,7 +72,10 @@ def decode(data: Bytes, decoder: "msgspec.json.Decoder[T]") -> T:
 
 
 def loads(data: Bytes) -> Any:
-    return decode(data, _ANY)
+    try:
+        return _ANY.decode(data) if len(data) < MAX_VALUES else decode(data, _ANY)
+    except (UnicodeError, msgspec.DecodeError, RecursionError):
+        return decode(data, _ANY)  # It mends what it can, and names the rest.
 
 
 def load_object(data: Bytes) -> Json:

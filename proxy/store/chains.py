@@ -1,65 +1,21 @@
-"""Chained responses. Each link holds only what its response added, so space grows with the deltas."""
+"""Chained responses: their links in the store, with memory in front of it."""
 
 from contextlib import suppress
 from operator import attrgetter
 
 from blake3 import blake3
-from msgspec import Struct
 
 from proxy.background import offload
 from proxy.bounded import Bounded
 from proxy.store.backend import Record
 from proxy.store.deadline import within
+from proxy.store.links import Chain, Link, LocalLinks
 from proxy.store.vault import Unavailable, Vault
 
-# A link names this many ancestors, so that a cold chain is read in batches.
-_ANCESTORS = 16
 # A copy in memory is read again this often, which renews the stored one and notices an erasure.
 _CACHED_SECONDS = 3600
 _INLINE_BYTES = 256 << 10
 _LOCKED_SECONDS = 0.25  # how long a reply waits for a file that something else is writing
-
-
-class Link(Struct, frozen=True, kw_only=True):
-    id: str
-    label: str
-    tokens: int = 0  # of its input and output
-    has_content: bool = False  # otherwise only the provider knows the history
-    ancestors: tuple[str, ...] = ()  # the parent first
-    extends_input: bool = False  # its input repeats the parent's output, so that is not to be added
-    leading: bytes | None = None  # None: the parent's
-    input: bytes = b""
-    output: bytes = b""
-    checkpoint_id: str = ""  # the one that the provider's copy of the chain was sent under
-    is_upstream: bool = True  # False if the proxy wrote the response
-    shown_previous_id: str = ""  # what the client sent, if the provider's chain starts anew here
-    unbooked: bytes = b""  # for a background response whose output is still to come: where to book it
-    declares: bool = False  # the provider's copy of the chain offers the recall tool
-    hops: tuple[str, ...] = ()  # if the model recalled: the provider's responses that this one joins
-    open_calls: tuple[str, ...] = ()  # recalls in the last of those, which the provider awaits results for
-    joined: bytes = b""  # as JSON, how the response that the client saw ended
-
-    @property
-    def memory(self) -> int:
-        return 1500 + len(self.leading or b"") + len(self.input) + len(self.output)
-
-
-class Chain(Struct, frozen=True):
-    head: Link
-    runs: list[bytes] | None  # the whole history, if we have it
-    unconfirmed: str = ""  # the key of a head from memory, which another process may have deleted
-
-
-def ancestors_through(parent_id: str, parent: Link | None) -> tuple[str, ...]:
-    return (parent_id, *(parent.ancestors if parent else ()))[:_ANCESTORS]
-
-
-# One WebSocket's `store:false` responses, which are never written anywhere.
-LocalLinks = Bounded[str, Link]
-
-
-def connection_links(max_bytes: int) -> LocalLinks:
-    return Bounded(max_bytes, size_of=attrgetter("memory"))
 
 
 class Chains:
@@ -85,7 +41,7 @@ class Chains:
     ) -> Chain | None:
         """`may_confirm_later`: the caller is about to ask the store anyway, and will see to `unconfirmed`."""
         if local and (head := local.get(response_id)):
-            return await self._chain(tenant, head, local)
+            return local.chain_to(head) or await self._chain(tenant, head, local)
         if (
             may_confirm_later
             and self._vault.backend.has_company

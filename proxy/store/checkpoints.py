@@ -52,7 +52,7 @@ class Checkpoints:
         return len(self._unsaved)
 
     async def find(self, scope: Scope, prints: bytes, beside: str = "") -> Found:
-        marked = next(matches(prints, self._marks.keys()), None)
+        marked = next(matches(prints, self._marks), None)
         mark = self._marks[short(marked)] if marked else None
         if mark and not beside and (certain := self._certain_along(prints)) is not None:
             return _found(certain, [], prints, mark)
@@ -251,7 +251,7 @@ class Checkpoints:
 
     def _entries_along(self, prints: bytes) -> list[_Entry]:
         entries = []
-        for fingerprint in matches(prints, self._entries.keys()):
+        for fingerprint in matches(prints, self._entries):
             entry = self._entries[index := short(fingerprint)]
             if entry.fingerprint == fingerprint:
                 entries.append(entry)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from proxy.compaction.records import Mark
 from proxy.store.accounts import TOTALS, Event
 from proxy.store.backend import MAX_SERIES_ENTRIES, SORTS, AccountChange, Record, StoreError
-from proxy.store.chains import Link, ancestors_through
+from proxy.store.links import Link, ancestors_through
 from tests.store.sites import (
     NEW_SECRET,
     OTHER_TENANT,

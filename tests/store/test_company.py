@@ -5,7 +5,7 @@ import contextlib
 import aiohttp
 import pytest
 
-from proxy.store.chains import Link
+from proxy.store.links import Link
 from tests.standin import Provider
 from tests.store.sites import TENANT, SqliteSite, eventually, scope
 from tests.support.agent import KEY, MODEL, Agent

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from proxy.store.backend import StoreError
-from proxy.store.chains import Link
+from proxy.store.links import Link
 from proxy.store.store import Store
 from tests.store.contract import Contract, save
 from tests.store.format_1 import FormatContract

@@ -14,7 +14,7 @@ from proxy.recall.hidden import ends_in_recall, without_trace
 from proxy.responses import wire
 from proxy.responses.items import Kind, pair_key, type_of
 from proxy.responses.wire import Json, as_list, as_object, as_text
-from proxy.store.chains import Chain, Link
+from proxy.store.links import Chain, Link
 
 _FETCH_SECONDS = 60
 _RETRY_SECONDS = 600

@@ -12,7 +12,7 @@ from proxy.recall.hidden import with_tools_mended, without_trace
 from proxy.responses import wire
 from proxy.responses.amend import Amendment, Piece
 from proxy.responses.wire import Json, as_list, as_object, as_text
-from proxy.store.chains import Link
+from proxy.store.links import Link
 
 _FETCH_SECONDS = 60
 _MOST_EMPTY_PAGES = 200

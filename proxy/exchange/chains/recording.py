@@ -10,7 +10,8 @@ from proxy.exchange.request import Request
 from proxy.responses import wire
 from proxy.responses.items import type_of
 from proxy.responses.wire import Json
-from proxy.store.chains import Chains, Link, LocalLinks, ancestors_through
+from proxy.store.chains import Chains
+from proxy.store.links import Link, LocalLinks, ancestors_through
 
 _MAX_ID_CHARACTERS = 2000
 
@@ -31,6 +32,13 @@ class Recorder(Struct):
     def may_store_content(self) -> bool:
         is_private = not self.resolved.is_stored or self.resolved.previous_id in (self.local or ())
         return self.turn.policy.record and not is_private
+
+    @property
+    def stores_nothing(self) -> bool:
+        resolved = self.resolved
+        if self.may_store_content or resolved.conversation_id:
+            return False
+        return self.local is not None or not (resolved.previous_id or resolved.is_stored)
 
     async def record(self, link: Link, position: Position | None, output: list[Json]) -> None:
         """`link` holds all but the content."""

@@ -11,10 +11,17 @@ from proxy.history.outline import History
 from proxy.responses import wire
 from proxy.responses.body import Body, read_body
 from proxy.responses.items import SEALED_MARKER, Kind, message
-from proxy.store.chains import Chain, Chains, Link, LocalLinks
+from proxy.store.chains import Chains
 from proxy.store.cipher import Cipher
+from proxy.store.links import Chain, Link, LocalLinks
 
 _INLINE_BYTES = 1 << 20
+_LONGEST_DELTA_BYTES = 256 << 10
+
+
+class Sent(Struct, frozen=True):
+    body: Body
+    history: History | None = None  # A delta is outlined only if its chain turns out to be unknown.
 
 
 class Resolved(Struct):
@@ -38,10 +45,16 @@ class Resolver:
     def __init__(self, memo: Memo, chains: Chains, cipher: Cipher, max_bytes: int) -> None:
         self._memo, self._chains, self._cipher, self._max_bytes = memo, chains, cipher, max_bytes
 
-    async def read(self, caller: Caller, data: bytes | None) -> History | None:
+    async def read(self, caller: Caller, data: bytes | None, *, expects_delta: bool = False) -> Sent | None:
         """None for what is not a JSON object that we can read."""
+        if not data:
+            return None
         try:
-            return await self._memo.read(data, caller.tenant_key, caller.label) if data else None
+            body = read_body(data) if expects_delta and len(data) < _LONGEST_DELTA_BYTES else None
+            if body and "previous_response_id" in body.fields:
+                return Sent(body)
+            history = await self._memo.read(data, caller.tenant_key, caller.label)
+            return Sent(history.body, history)
         except Exception as error:
             if not isinstance(error, wire.Unreadable):
                 faults.survived("planning", error)
@@ -50,7 +63,7 @@ class Resolver:
     async def resolve(
         self,
         caller: Caller,
-        sent: History,
+        sent: Sent,
         local: LocalLinks | None,
         steering: bytes = b"",
         fetched: Chain | None = None,
@@ -59,31 +72,35 @@ class Resolver:
     ) -> Resolved:
         """`steering` is input that the provider holds, and will put before this request's. Raises Refusal."""
         body, chains = sent.body, self._chains
-        resolved = Resolved(
-            body,
-            sent,
-            wire.as_count(body.get("max_output_tokens")),
-            is_stored=body.get("store") is not False,
-            previous_id=body.text("previous_response_id"),
-        )
-        if conversation := body.get("conversation"):
+        previous_id, conversation = body.text("previous_response_id"), body.get("conversation")
+        chain, history, delta = None, sent.history, b""
+        if previous_id and not conversation:
+            chain = fetched or await chains.resolve(
+                caller.tenant, previous_id, local, may_confirm_later=may_confirm_later
+            )
+        if chain and chain.runs is not None:
+            delta = wire.join([steering, items_of(body.raw("input"))])
+            whole = body.edited({"previous_response_id": None}, [*chain.runs, delta])
+            history = await self._memo.read(whole, caller.tenant_key, caller.label)
+        elif not (previous_id or conversation or body.has_item_array) and (
+            items := items_of(body.raw("input"))
+        ):
+            history = await self._read(caller, body, [items])
+        elif history is None:
+            history = await self._memo.read(body.data, caller.tenant_key, caller.label)
+
+        cap, is_stored = wire.as_count(body.get("max_output_tokens")), body.get("store") is not False
+        resolved = Resolved(body, history, cap, is_stored, previous_id=previous_id, delta=delta)
+        if conversation:
             resolved.conversation_id = wire.as_text(wire.as_object(conversation).get("id") or conversation)
             resolved.parent = await chains.get(caller.tenant, resolved.conversation_id)
             resolved.is_whole = False
-        elif resolved.previous_id:
-            chain = fetched or await chains.resolve(
-                caller.tenant, resolved.previous_id, local, may_confirm_later=may_confirm_later
-            )
-            resolved.parent, resolved.label = (chain.head, chain.head.label) if chain else (None, "")
+        elif previous_id:
             resolved.keeps_history, resolved.was_fetched = True, fetched is not None
             resolved.is_whole = bool(chain and chain.runs is not None)
-            if chain and chain.runs is not None:
-                resolved.delta = wire.join([steering, items_of(body.raw("input"))])
-                whole = body.edited({"previous_response_id": None}, [*chain.runs, resolved.delta])
-                resolved.history = await self._memo.read(whole, caller.tenant_key, caller.label)
+            if chain:
+                resolved.parent, resolved.label = chain.head, chain.head.label
                 resolved.unconfirmed = chain.unconfirmed
-        elif not body.has_item_array and (items := items_of(body.raw("input"))):
-            resolved.history = await self._read(caller, body, [items])
 
         if runs := without_references(resolved.history):
             resolved.history = await self._read(caller, resolved.history.body, runs)

@@ -18,7 +18,8 @@ from proxy.exchange.steps import Answer, Attempt, Handling, Step
 from proxy.responses import wire
 from proxy.responses.amend import Amendment
 from proxy.responses.reply import Reply, Usage
-from proxy.store.chains import Chains, Link
+from proxy.store.chains import Chains
+from proxy.store.links import Link
 from proxy.store.vault import Unavailable, Vault
 
 Action = Literal["show", "list_input", "delete"]

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable
 from typing import TypeVar
 
 import msgspec
@@ -20,7 +20,7 @@ from proxy.server.outbound import UpstreamSocket
 from proxy.server.upstream import CallersUpstream
 from proxy.server.websocket.outlet import ClientSocket, Outlet
 from proxy.server.websocket.steering import Steering
-from proxy.store.chains import connection_links
+from proxy.store.links import LocalLinks
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class Connection:
     ) -> None:
         self.provider, self.caller, self.ticket = provider, provider.caller, ticket
         self.client, self.outlet, self.upstream, self.lifecycle = client, outlet, upstream, lifecycle
-        self.links = connection_links(max_history_bytes)
+        self.links = LocalLinks(max_history_bytes)
         self.steering = Steering()
         self.other_frames = 0  # how many the client has sent that were no request
         self._books, self._tasks = books, tasks
@@ -53,14 +53,12 @@ class Connection:
         self.ticket.adjust(self.links.size - self._counted_bytes)
         self._counted_bytes = self.links.size
 
-    @contextlib.contextmanager
-    def at_work(self) -> Iterator[None]:
+    def work_began(self) -> None:
         self._at_work += 1
         self.wake()
-        try:
-            yield
-        finally:
-            self._at_work -= 1
+
+    def work_ended(self) -> None:
+        self._at_work -= 1
         if not self._at_work and self._counted_bytes:
             self.ticket.offer(self._counted_bytes, self._forget_histories)
 

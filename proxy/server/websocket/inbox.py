@@ -1,7 +1,6 @@
 """The provider's frames on their way to one lane."""
 
 import asyncio
-import contextlib
 from collections import deque
 
 from proxy.exchange.ports import PassOn
@@ -21,18 +20,21 @@ class Inbox:
         self.is_closed = False
         self.pass_on: PassOn | None = None  # while the lane waits, and need not be woken for deltas
         self._bytes = 0  # put since the lane last caught up
-        self._news = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._news: asyncio.Future[None] | None = None
 
-    def put(self, frame: Frame) -> bool:
+    def put(self, event: Event, frames: list[bytes]) -> bool:
         """Returns whether to wait for `handled`: a slow client slows the provider, and fills no memory."""
         if not self.frames:
-            if self.pass_on and self.pass_on(frame[1]):
-                return False
             self.handled.clear()
-            self._news.set()
-        self.frames.append(frame)
-        self._bytes += len(frame[1])
+            self.wake()
+        self.frames += [(event, data) for data in frames]
+        self._bytes += sum(map(len, frames))
         return len(self.frames) > _MAX_FRAMES or self._bytes > _MAX_BYTES
+
+    def passes_on(self, delta: bytes) -> bool:
+        """Whether it has gone to the client, with no need to wake the lane."""
+        return not self.frames and self.pass_on is not None and self.pass_on(delta)
 
     def take_deltas(self) -> list[bytes]:
         frames, deltas = self.frames, []
@@ -44,22 +46,23 @@ class Inbox:
         """Returns once the lane has passed on what had arrived."""
         self.is_closed = True
         self.handled.clear()
-        self._news.set()
+        self.wake()
         await self.handled.wait()
 
     def wake(self) -> None:
-        self._news.set()
+        if self._news and not self._news.done():
+            self._news.set_result(None)
 
     async def get(self, until: float | None = None) -> Frame | None:
         """None if the lane was woken, or the loop's clock has reached `until`."""
         if not self.frames:
             self._bytes = 0
             self.handled.set()
-            self._news.clear()
-            if until is None:
-                await self._news.wait()
-            else:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout_at(until):
-                        await self._news.wait()
+            self._news = self._loop.create_future()
+            timer = None if until is None else self._loop.call_at(until, self.wake)
+            try:
+                await self._news
+            finally:
+                if timer:
+                    timer.cancel()
         return self.frames.popleft() if self.frames else None

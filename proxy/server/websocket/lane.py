@@ -3,18 +3,17 @@
 import asyncio
 import dataclasses
 from collections import deque
-from typing import TYPE_CHECKING
 
 from aiohttp import WSCloseCode
 
 from proxy import faults, tracing
 from proxy.exchange.caller import Caller
+from proxy.exchange.chains.resolve import Sent
 from proxy.exchange.driver import Driver
 from proxy.exchange.exchange import Exchange
 from proxy.exchange.request import Arrival
-from proxy.exchange.steps import Answer
+from proxy.exchange.steps import Answer, Attempt, Step
 from proxy.exchange.visit import Visit
-from proxy.history.outline import History
 from proxy.recall.hops import required_input
 from proxy.recall.joining import Joiner
 from proxy.responses import wire
@@ -27,9 +26,6 @@ from proxy.server.websocket.connection import Connection
 from proxy.server.websocket.inbox import Frame, Inbox
 from proxy.server.websocket.transport import FrameTransport
 
-if TYPE_CHECKING:
-    from opentelemetry.trace import Span
-
 _MAX_WAITING_FRAMES = 1024
 _SUCCESSOR_SECONDS = 5
 _SHORT_INPUT_BYTES = 16 << 10  # not worth a copy to be rid of
@@ -39,7 +35,7 @@ _ABANDONED_CHAIN_BYTES = 4 << 20
 
 @dataclasses.dataclass(slots=True, frozen=True)
 class Queued:
-    sent: History
+    sent: Sent
     previous_id: str
 
 
@@ -181,7 +177,7 @@ class Lane:
         await self._drive(self._arrival(sent, connection.caller), request, begun=data)
         return True
 
-    def _arrival(self, sent: History | None, caller: Caller, steering: bytes = b"") -> Arrival:
+    def _arrival(self, sent: Sent | None, caller: Caller, steering: bytes = b"") -> Arrival:
         connection = self._connection
         visit = self.visit = connection.new_visit()
         return Arrival(
@@ -223,36 +219,36 @@ class Lane:
 
     async def _drive(self, arrival: Arrival, request: bytes, begun: bytes = b"") -> bool:
         """Returns whether the provider accepted it."""
-        with self._connection.at_work(), tracing.span("SERVER", self._connection.caller.received) as span:
-            return await self._driven(arrival, request, begun, span)
-
-    async def _driven(self, arrival: Arrival, request: bytes, begun: bytes, span: "Span | None") -> bool:
         connection, exchange, visit = self._connection, self._exchange, arrival.visit
         transport, shown_id = FrameTransport(connection, self, request, begun), ""
-        try:
-            step = await transport.patiently(exchange.adopt(arrival) if begun else exchange.begin(arrival))
-            step = await self._driver.drive(step, exchange, transport, visit)
-            if isinstance(step, Answer):
-                shown_id = step.response["id"]
-            elif isinstance(step.editor, Joiner) and step.editor.is_joined:
-                shown_id = self._last_id = self._joined_last = step.editor.id
-                if self.joined_id:
+        connection.work_began()
+        with tracing.span("SERVER", connection.caller.received) as span:
+            try:
+                beginning = exchange.adopt(arrival) if begun else exchange.begin(arrival)
+                step = await connection.patiently(self.name, beginning)
+                step = await self._driver.drive(step, exchange, transport, visit)
+                shown_id = self._shown(step)
+                if self.joined_id and isinstance(step, Attempt) and isinstance(step.editor, Joiner):
                     await self._steer_on(step.editor)
-            else:
-                shown_id = self._shown()
-        except Refusal as refusal:
-            visit.refused(refusal)
-            await transport.break_off(refusal)
-        finally:
-            visit.close(span)
-            self.visit, self.is_in_flight, self.response_id = None, False, ""
-            self.joined_id, self.is_cancelled = "", False
+            except Refusal as refusal:
+                visit.refused(refusal)
+                await transport.break_off(refusal)
+            finally:
+                visit.close(span)
+                self.visit, self.is_in_flight, self.response_id = None, False, ""
+                self.joined_id, self.is_cancelled = "", False
         tried, self._tried, self.has_unseen_input = self._tried, [], False
         self._response_ids += [shown_id] if shown_id in connection.links else []
         connection.count_links()
+        connection.work_ended()  # Any exception ends the connection.
         return bool(tried) and tried[-1].was_accepted
 
-    def _shown(self) -> str:
+    def _shown(self, step: Step) -> str:
+        if isinstance(step, Answer):
+            return str(step.response["id"])
+        if isinstance(step.editor, Joiner) and step.editor.is_joined:
+            self._last_id = self._joined_last = step.editor.id
+            return step.editor.id
         if shown_id := self._tried[-1].id:
             self._last_id = self._unshown_ids.pop()
         return shown_id

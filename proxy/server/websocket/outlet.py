@@ -9,7 +9,8 @@ from aiohttp.abc import AbstractStreamWriter
 
 ClientSocket = web.WebSocketResponse[Literal[False]]
 
-_SHORT_BYTES = 1 << 16
+SHORT_BYTES = 1 << 16
+_MOST_AT_ONCE = 256
 
 
 class Outlet:
@@ -22,26 +23,27 @@ class Outlet:
 
     async def send(self, *frames: bytes) -> None:
         """Raises ConnectionError."""
-        are_short = max(map(len, frames), default=0) < _SHORT_BYTES
+        are_short = max(map(len, frames), default=0) < SHORT_BYTES
         if are_short and len(self._soon) + len(frames) > 1 and not self._client.closed:
             due, self._soon = [*self._soon, *frames], []
             return await self._writer.write(_framed(due))
-        self._flush()  # They may be another lane's, whose next would overtake them while we wait.
+        self.flush()  # They may be another lane's, whose next would overtake them while we wait.
         for data in frames:
             await self._client.send_frame(data, WSMsgType.TEXT)
 
-    def send_soon(self, frame: bytes) -> bool:
-        """With any others of this turn of the loop. False, with nothing sent, if that takes a wait."""
-        if len(frame) >= _SHORT_BYTES:
+    def has_room_for(self, frames: list[bytes]) -> bool:
+        """Whether they can be sent with no wait."""
+        if max(map(len, frames), default=0) >= SHORT_BYTES or len(self._soon) > _MOST_AT_ONCE:
             return False
-        if not self._soon:
-            if self._protocol.writing_paused or not self._open_socket():
-                return False
-            self._loop.call_soon(self._flush)
-        self._soon.append(frame)
-        return True
+        return bool(self._soon or (not self._protocol.writing_paused and self._open_socket()))
 
-    def _flush(self) -> None:
+    def send_soon(self, frames: list[bytes]) -> None:
+        """With any others of this turn of the loop."""
+        if frames and not self._soon:
+            self._loop.call_soon(self.flush)
+        self._soon += frames
+
+    def flush(self) -> None:
         due, self._soon = self._soon, []
         if due and (socket := self._open_socket()):
             socket.write(_framed(due))

@@ -18,13 +18,13 @@ from proxy.exchange.exchange import Exchange
 from proxy.exchange.visit import Visit
 from proxy.responses import wire
 from proxy.responses.body import Body
-from proxy.responses.deltas import is_delta
 from proxy.responses.errors import Refusal
 from proxy.responses.reply import Event, read_event
 from proxy.server import headers as header_rules
 from proxy.server.lifecycle import Lifecycle
 from proxy.server.outbound import UpstreamSocket
 from proxy.server.upstream import CallersUpstream
+from proxy.server.websocket.bursts import is_plain_delta, waiting_deltas
 from proxy.server.websocket.connection import Connection
 from proxy.server.websocket.inbox import DELTA
 from proxy.server.websocket.lane import Lane, Queued
@@ -116,6 +116,7 @@ class _Session:
             for task in (*tasks, *(lane.task for lane in self._lanes.values())):
                 task.cancel()
             connection.wake()
+            connection.outlet.flush()
         if code == WSCloseCode.ABNORMAL_CLOSURE:
             if request.transport:
                 request.transport.close()
@@ -136,7 +137,7 @@ class _Session:
     async def _dispatch(self, data: bytes) -> None:
         connection = self._connection
         connection.wake()
-        sent = await self._sockets.exchange.resolver.read(connection.caller, data)
+        sent = await self._sockets.exchange.resolver.read(connection.caller, data, expects_delta=True)
         kind = name = previous_id = ""
         with contextlib.suppress(wire.Unreadable):
             if sent is not None:
@@ -198,12 +199,18 @@ class _Session:
         with contextlib.suppress(ConnectionError):
             while (frame := await connection.upstream.receive()).type in _DATA:
                 if frame.type is WSMsgType.TEXT and self._lanes:
-                    data = frame.data
-                    event = DELTA if is_delta(data) and b'"stream_id"' not in data else read_event(data)
+                    frames = [frame.data]
+                    event = DELTA if is_plain_delta(frame.data) else read_event(frame.data)
                     if lane := (event is DELTA and self._lanes.get("")) or self._lane_of(event):
-                        if lane.inbox.put((event, data)):
+                        if event is DELTA:
+                            frames += await waiting_deltas(connection.upstream)
+                            if lane.inbox.passes_on(frame.data):
+                                connection.outlet.send_soon(frames[1:])
+                                continue
+                        if lane.inbox.put(event, frames):
                             await lane.inbox.handled.wait()
                         continue
+                connection.outlet.flush()
                 await connection.client.send_frame(frame.data, frame.type)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_SETTLE_SECONDS):

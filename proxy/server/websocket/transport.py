@@ -86,10 +86,16 @@ class FrameTransport(Transport):
         """Frames have no headers."""
 
     async def write(self, pieces: list[bytes], *, is_last: bool) -> None:
-        await self._connection.outlet.send(*pieces)
+        outlet = self._connection.outlet
+        if not is_last and outlet.has_room_for(pieces):
+            outlet.send_soon(pieces)
+        else:
+            await outlet.send(*pieces)
 
     def write_at_once(self, piece: bytes) -> bool:
-        return self._connection.outlet.send_soon(piece)
+        if has_room := (outlet := self._connection.outlet).has_room_for(pieces := [piece]):
+            outlet.send_soon(pieces)
+        return has_room
 
     async def break_off(self, refusal: Refusal) -> None:
         await self._connection.refuse(self._line.name, refusal)

@@ -138,7 +138,7 @@ class SqliteBackend:
 
     def _places(self, prints: bytes) -> list[tuple[bytes, str]]:
         index, places = self._index, []
-        for fingerprint in matches(prints, index.keys()):
+        for fingerprint in matches(prints, index):
             names = index.get(short(fingerprint), set())
             places += [(fingerprint, name) for name in names]
             if has_active(names):
