@@ -46,10 +46,10 @@ def partners(items: list[Item]) -> list[tuple[int, int]]:
     opened: dict[str, int] = {}
     pairs = []
     for index, item in enumerate(items):
-        if item.caller in opened:
+        if item.caller and item.caller in opened:
             pairs.append((opened[item.caller], index))
         key = item.key or ("tool_search" if item.type.startswith("tool_search") else "")
-        if key in opened and item.kind is not _CALL:
+        if item.kind is not _CALL and key in opened:
             pairs.append((opened[key], index))
         elif key and item.kind is not _RESULT:
             opened[key] = index

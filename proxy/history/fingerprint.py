@@ -32,8 +32,8 @@ def extend(key: bytes, previous: bytes, item: Any) -> bytes:
     data = previous + meaning(item)
     if not _HELD_BYTES < len(data) < _WORTH_RELEASING_BYTES:
         return blake3(data, key=key).digest(SIZE)
-    hasher = blake3(key=key)
-    for at in range(0, len(data), _HELD_BYTES):
+    hasher = blake3(data[:_HELD_BYTES], key=key)
+    for at in range(_HELD_BYTES, len(data), _HELD_BYTES):
         hasher.update(data[at : at + _HELD_BYTES])
     return hasher.digest(SIZE)
 
@@ -51,8 +51,8 @@ def meaning(item: Any) -> bytes:
             plain[name] = [_part(part) for part in value]
         else:
             plain[name] = _without_nulls(value)
-    plain["type"] = type_of(item)
-    if plain["type"] in KEYED_BY_ID:
+    plain["type"] = kind = type_of(item)
+    if kind in KEYED_BY_ID:
         plain["id"] = item.get("id")
     return wire.canonical(plain)
 

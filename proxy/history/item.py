@@ -1,7 +1,7 @@
 """An item as planning sees it: its bytes, its class and its size."""
 
 from collections.abc import Callable
-from typing import Any, TypedDict, cast
+from typing import Any, TypedDict
 
 from msgspec import Struct
 from msgspec.json import Decoder
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from proxy.history.tokens import Size, count_text, measure_item
 from proxy.responses import wire
 from proxy.responses.items import WRAPPERS, Kind, caller_key, classify, pair_key, type_of
-from proxy.responses.wire import Json, as_text
+from proxy.responses.wire import Json
 
 # All that `_describing` reads.
 _Labels = TypedDict(
@@ -55,24 +55,25 @@ class Item(Struct, eq=False, gc=False):
     @classmethod
     def known(cls, raw: wire.Bytes, kind: Kind, size: Size) -> "Item":
         """With its class and size given, its bulk need not be decoded."""
-        labels = cast(Json, wire.decode(raw, _LABELS)) if raw[0] == _BRACE else {}
+        labels: Any = wire.decode(raw, _LABELS) if raw[0] == _BRACE else {}
         return cls._describing(labels, raw, kind, size)
 
     @classmethod
     def _describing(cls, value: Json, raw: wire.Bytes, kind: Kind, size: Size) -> "Item":
+        item_id, name = value.get("id"), value.get("name")
         return cls(
-            raw=raw,
-            kind=kind,
-            type=type_of(value),
-            id=as_text(value.get("id")),
-            name=as_text(value.get("name")),
-            key=pair_key(value),
-            caller=caller_key(value),
-            is_async=value.get("async") is True,
-            tokens=size.tokens,
-            hidden_tokens=size.hidden,
-            images=size.images,
-            unmeasured=size.unmeasured,
+            raw,
+            kind,
+            type_of(value),
+            item_id if isinstance(item_id, str) else "",
+            name if isinstance(name, str) else "",
+            pair_key(value),
+            caller_key(value) if "caller" in value else "",
+            value.get("async") is True,
+            size.tokens,
+            size.hidden,
+            size.images,
+            size.unmeasured,
         )
 
     @classmethod
@@ -81,7 +82,7 @@ class Item(Struct, eq=False, gc=False):
 
     def value(self) -> Json:
         """Decoded on demand: kept, it would double the memory that a history takes."""
-        return wire.as_object(wire.loads(self.raw))
+        return value if isinstance(value := wire.loads(self.raw), dict) else {}
 
     def changed_to(self, value: Json, count: Callable[[str], int] = count_text) -> "Item":
         """`value` has the same name and partners."""
@@ -104,4 +105,4 @@ def total(items: list[Item]) -> int:
 
 
 def run_of(items: list[Item]) -> bytes:
-    return wire.join(item.raw for item in items)
+    return b",".join([item.raw for item in items])

@@ -1,5 +1,6 @@
 """A request's history in outline: a few bytes an item, extended as the history grows."""
 
+import math
 from array import array
 from bisect import bisect_left
 from dataclasses import dataclass, field
@@ -52,9 +53,9 @@ class Outline(Struct, frozen=True):
         leading, leading_digest, last_opaque = self.leading, self.leading_digest, self.last_opaque
         state = self.prints[-SIZE:] or _START
         has_own_recall, has_tools = self.has_own_recall, self.has_tools
-        for index in range(len(self.kinds), len(body.ends)):
-            value = wire.loads(body.item(index))
-            item = wire.as_object(value)
+        for index, raw in enumerate(body.items(len(self.kinds)), len(self.kinds)):
+            value = wire.loads(raw)
+            item = value if isinstance(value, dict) else {}
             kind = classify(item, wrappers)
             kinds.append(kind)
             if kind is _RESULT:
@@ -98,6 +99,7 @@ class History:
     outline: Outline
     _sizes: dict[int, Size] = field(default_factory=dict, init=False, compare=False)
     _context: tuple[int, bytes] | None = field(default=None, init=False, compare=False)
+    _sampled_from: float = field(default=math.inf, init=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.outline.kinds)
@@ -145,6 +147,13 @@ class History:
     def item(self, index: int) -> Item:
         return Item.known(self.body.item(index), _KINDS[self.outline.kinds[index]], self.size(index))
 
+    def items(self, first: int, last: int) -> list[Item]:
+        kinds, sizes = self.outline.kinds, self._sizes
+        return [
+            Item.known(raw, _KINDS[kinds[index]], sizes.get(index) or self.size(index))
+            for index, raw in enumerate(self.body.items(first, last), first)
+        ]
+
     def size(self, index: int) -> Size:
         """Tokenizes an item once, for the count of a request, its compaction and those that follow."""
         if index not in self._sizes:
@@ -156,8 +165,9 @@ class History:
 
     def sample_sizes(self, start: int) -> None:
         """If very much from `start` on is to be counted, size its old calls and results from samples."""
-        if len(self.body.run(start)) < _SAMPLED_FROM_BYTES:
+        if start >= self._sampled_from or len(self.body.run(start)) < _SAMPLED_FROM_BYTES:
             return
+        self._sampled_from = start
         ends, kinds, sizes, last_opaque = (
             self.body.ends,
             self.outline.kinds,

@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -66,6 +66,13 @@ class Body(Struct, frozen=True):
 
     def item(self, index: int) -> memoryview:
         return memoryview(self.data)[self._start_of(index) : self.ends[index]]
+
+    def items(self, first: int, last: int | None = None) -> Iterator[memoryview]:
+        data, view = self.data, memoryview(self.data)
+        at = self.ends[first - 1] if first else self.fields.get("input", (0, 0))[0]
+        for end in self.ends[first:last]:
+            yield view[at + 1 if data[at + 1] == _BRACE else _skip_gap(data, at + 1) : end]
+            at = end
 
     def _start_of(self, index: int) -> int:
         at = self.ends[index - 1] if index else self.fields["input"][0]

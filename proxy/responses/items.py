@@ -126,7 +126,7 @@ def pair_key(item: Json) -> str:
 
 
 def caller_key(item: Json) -> str:
-    return as_text(as_object(item["caller"]).get("caller_id")) if "caller" in item else ""
+    return as_text(as_object(item.get("caller")).get("caller_id"))
 
 
 def texts(item: Json) -> Iterator[str]:

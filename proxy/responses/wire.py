@@ -42,7 +42,7 @@ def mend(data: Bytes) -> bytes:
 
 def check_values(data: Bytes, at: int = 0) -> None:
     """Raises Unreadable, before any memory is spent, for a document of too many values from `at` on."""
-    if len(data) - at < MAX_VALUES or (isinstance(data, bytes) and _marks_in(data, at) < MAX_VALUES):
+    if len(data) - at < MAX_VALUES or (isinstance(data, bytes) and _has_few_marks(data, at)):
         return
     for _ in range(MAX_VALUES // 1000):
         if not (batch := _THOUSAND_VALUES.match(data, at)):
@@ -51,10 +51,14 @@ def check_values(data: Bytes, at: int = 0) -> None:
     raise Unreadable("too many values")
 
 
-def _marks_in(data: bytes, start: int) -> int:
-    """One begins each value, and some lie in strings."""
-    starts = range(start, len(data), _SLICE_BYTES)
-    return sum(data.count(mark, at, at + _SLICE_BYTES) for at in starts for mark in b",[{")
+def _has_few_marks(data: bytes, start: int) -> bool:
+    """One begins each value, and some lie in strings. No JSON has more of them than `[],` has."""
+    marks = 0
+    for at in range(start, len(data), _SLICE_BYTES):
+        if marks + (len(data) - at) * 2 // 3 + _SLICE_BYTES < MAX_VALUES:
+            return True
+        marks += sum(data.count(mark, at, at + _SLICE_BYTES) for mark in b",[{")
+    return marks < MAX_VALUES
 
 
 def decode(data: Bytes, decoder: "msgspec.json.Decoder[T]") -> T:
@@ -81,7 +85,7 @@ def loads(data: Bytes) -> Any:
 def load_object(data: Bytes) -> Json:
     """The object in `data`, or an empty one if it holds anything else."""
     try:
-        return as_object(loads(data))
+        return value if isinstance(value := loads(data), dict) else {}
     except Unreadable:
         return {}
 

@@ -24,7 +24,7 @@ def has_breakpoint(data: wire.Bytes) -> bool:
 
 
 def any_ours(items: list[Item]) -> bool:
-    return any(is_pointer(item) and has_breakpoint(item.raw) for item in items)
+    return any(_KEY.search(item.raw) and is_pointer(item) for item in items if not item.is_whole)
 
 
 def live(items: list[Item]) -> list[int]:

@@ -43,7 +43,7 @@ def items_from(
     handles, items, hidden_end = handles_of(history), [], 0
 
     def clients(first: int, last: int) -> list[Item]:
-        read = [history.item(index) for index in range(first, last)]
+        read = history.items(first, last)
         for item, handle in zip(read, handles[first:last], strict=True):
             item.handle = handle
         return read

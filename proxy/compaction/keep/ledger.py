@@ -36,11 +36,12 @@ def updated(ledger: Ledger, items: list[Item], max_paths: int) -> Ledger:
 
 
 def _with_paths(ledger: Ledger, items: list[Item], most: int) -> Ledger:
-    results = {call: items[later] for call, later in partners(items) if items[later].key == items[call].key}
+    results = {at: items[later] for at, later in partners(items) if items[later].key == items[at].key}
     paths: dict[str, None] = {}
     uses, handles = dict(ledger.uses), dict(ledger.handles)
-    for index, item in enumerate(items):
-        for path, use in reversed(uses_in(item).items()) if most and item.kind is Kind.CALL else ():
+    call = Kind.CALL
+    for index, item in [each for each in enumerate(items) if each[1].kind is call] if most else ():
+        for path, use in reversed(uses_in(item).items()):
             paths.pop(path, None)
             paths[path] = None
             if use != NAMED:
@@ -79,7 +80,8 @@ def _with_task(ledger: Ledger, items: list[Item]) -> Ledger:
     plan, age, task = ledger.plan, ledger.plan_age, ledger.task
     said: Item | None = None
     was_interrupted = False
-    for item in items:
+    result = Kind.RESULT
+    for item in (item for item in items if item.kind is not result):
         was_interrupted |= turns.is_interruption(item)
         if item.kind is Kind.USER and not turns.is_reminder(item):
             has_ended = turns.is_answer(said) if said else not task

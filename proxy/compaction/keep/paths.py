@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from proxy.history.item import Item
@@ -107,17 +108,23 @@ def _is_writer(call: Item, strings: list[tuple[str, str]]) -> bool:
             if text in ("view", "read"):
                 return False
             names.append(text)
-    return has_content or not _WRITING_VERBS.isdisjoint(map(str.lower, _NAME_PARTS.findall(" ".join(names))))
+    return has_content or _has_writing_verb(" ".join(names)[:_MAX_PATH_CHARACTERS])
 
 
-def _arguments(value: Any) -> Any:
-    return (wire.load_object(value.encode()) or value) if isinstance(value, str) else value
+@lru_cache(maxsize=256)
+def _has_writing_verb(names: str) -> bool:
+    return not _WRITING_VERBS.isdisjoint(map(str.lower, _NAME_PARTS.findall(names)))
 
 
 def _strings_of(call: Item) -> list[tuple[str, str]]:
     """Each with the name of its argument. Not recursive: a model can nest arguments to any depth."""
     fields, strings = call.value(), []
-    pending = [("", _arguments(fields[name])) for name in reversed(_ARGUMENT_FIELDS) if name in fields]
+    pending: list[tuple[str, Any]] = []
+    for name in _ARGUMENT_FIELDS[::-1]:
+        if value := fields.get(name):
+            pending.append(
+                ("", (wire.load_object(value.encode()) or value) if isinstance(value, str) else value)
+            )
     while pending:
         name, value = pending.pop()
         if isinstance(value, str):

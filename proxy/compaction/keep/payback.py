@@ -9,7 +9,7 @@ from proxy.compaction.keep import breakpoints, trimming
 from proxy.compaction.keep.trimming import Draft
 from proxy.compaction.records import Tally
 from proxy.compaction.when.rent import Deal, Situation, miss_of, price_of, rent_of, weight_of_return, why_trim
-from proxy.history.item import Item
+from proxy.history.item import Item, run_of
 from proxy.responses.items import Kind
 
 _MEMORY_TOKENS = 100_000  # What was wanted back fades as about this much more is set aside.
@@ -28,13 +28,14 @@ class Trim:
 def trim_if_it_pays(now: Situation, items: list[Item], is_instruction: Callable[[Item], bool]) -> Trim | None:
     """`items` are all that would go upstream after the leading context. Call it off the event loop."""
     draft = trimming.draft(items, is_instruction, now.care, now.seen)
-    paying = [(start, deal) for start, deal in _deals(now, draft) if why_trim(now, deal)]
-    if not paying:
-        return None
+    deals = list(_deals(now, draft))
     if now.tokens >= now.limit:
-        start, deal = paying[-1]
+        deals.reverse()
     else:
-        start, deal = max(paying, key=lambda o: rent_of(now, o[1]) - price_of(now, o[1]))
+        deals.sort(key=lambda each: rent_of(now, each[1]) - price_of(now, each[1]), reverse=True)
+    if not (best := next((each for each in deals if why_trim(now, each[1])), None)):
+        return None
+    start, deal = best
     trimmed, past = draft.trimmed(start), now.past
     if now.cache.takes_breakpoints:
         trimmed = breakpoints.added(trimmed, start)
@@ -49,7 +50,7 @@ def trim_if_it_pays(now: Situation, items: list[Item], is_instruction: Callable[
         saved=int(now.saved - miss_of(now, deal)),
         set_aside=int(past.set_aside * remembered) + deal.freed,
         wanted_back=int(past.wanted_back * remembered) + wanted_back,
-        has_breakpoint=bool(breakpoints.live(trimmed[start:])),
+        has_breakpoint=breakpoints.has_breakpoint(run_of(trimmed[start:])),
         summaries=past.summaries,
         summarized_at=past.summarized_at,
     )
@@ -63,18 +64,14 @@ def _deals(now: Situation, draft: Draft) -> Iterator[tuple[int, Deal]]:
     before = [0, *accumulate(cached)]
     stops = [0, *(index + 1 for index in (() if now.cache.hits_any_prefix else breakpoints.live(items)))]
     deal, since_cut = Deal(reasoning=_reasoning_in_play(draft)), now.calls - now.past.calls
-    for start in reversed(draft.pointers):
-        freed = items[start].tokens - draft.pointers[start].tokens
-        hit = start if now.cache.hits_any_prefix else stops[bisect_left(stops, start + 1) - 1]
-        hit *= now.is_declared
+    hits_any_prefix, recent_calls = now.cache.hits_any_prefix, draft.recent_calls
+    for start, pointer in reversed(draft.pointers.items()):
+        freed = items[start].tokens - pointer.tokens
+        hit = start if hits_any_prefix else stops[bisect_left(stops, start + 1) - 1]
         # Rent from before the last cut is spent: counting it would release kept reads at any price.
-        calls = min(ages[start] + 1 - draft.recent_calls, since_cut)
-        deal = Deal(
-            freed=deal.freed + freed,
-            token_calls=deal.token_calls + freed * max(1, calls),
-            rewritten=before[-1] - before[hit],
-            reasoning=deal.reasoning,
-        )
+        calls = max(1, min(ages[start] + 1 - recent_calls, since_cut))
+        rewritten = before[-1] - before[hit * now.is_declared]
+        deal = Deal(deal.freed + freed, deal.token_calls + freed * calls, rewritten, deal.reasoning)
         yield start, deal
 
 

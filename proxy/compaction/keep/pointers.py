@@ -3,12 +3,15 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
+from msgspec.structs import replace
+
 from proxy.compaction.when.rent import SHORT_TOKENS
 from proxy.history.item import Item
-from proxy.history.tokens import BLANK_IMAGE, count_text
+from proxy.history.tokens import BLANK_IMAGE, ITEM_OVERHEAD, count_text
 from proxy.responses import wire
 from proxy.responses.items import HOSTED_TYPES, STATE_TYPES, Kind, is_media
 from proxy.responses.wire import Json, as_list, as_object, as_text
@@ -16,6 +19,7 @@ from proxy.responses.wire import Json, as_list, as_object, as_text
 RECALLED = "[What was recalled here is set aside again.]"
 _POINTER = re.compile(rb"\[#\d+ set aside: ")
 
+_CALL, _RESULT = Kind.CALL, Kind.RESULT
 _LONG_ARGUMENT_CHARACTERS = 300
 _PREVIEW_CHARACTERS = 40
 _PREVIEW_LINES = 40  # searched for one that says something
@@ -24,6 +28,7 @@ _MAX_DEPTH = 20
 _TEXT_FIELDS = frozenset(
     {"output", "result", "content", "text", "stdout", "stderr", "logs", "results", "outputs"}
 )
+_PLAIN_FIELDS = frozenset({"type", "id", "call_id", "status", "output"})  # of nearly every result
 # The provider acts on these again, or checks them against its own record.
 _UNTOUCHED = STATE_TYPES | {"program", "mcp_approval_request", "mcp_approval_response", "tool_search_call"}
 _BOILERPLATE = re.compile(
@@ -39,13 +44,20 @@ def set_aside(item: Item, count_pointer: Callable[[str], int] = count_text) -> I
     """The item itself if it is short, is a pointer already, or could not be recalled."""
     if item.tokens <= SHORT_TOKENS or not item.handle or item.type in _UNTOUCHED or is_pointer(item):
         return item
-    if item.kind is Kind.CALL:
+    if item.kind is _CALL:
         short = _with_short_arguments(value := item.value(), item.handle)
         return item if short == value else _if_smaller(item, item.changed_to(short))
-    if item.kind is Kind.RESULT or item.type in HOSTED_TYPES:
+    if item.kind is _RESULT or item.type in HOSTED_TYPES:
         value = item.value()
-        text = "\n".join(_texts(value))
-        pointer = _pointer(item.handle, item.tokens, text, item.images)
+        if (
+            item.kind is _RESULT
+            and value.keys() <= _PLAIN_FIELDS
+            and isinstance(text := value.get("output"), str)
+        ):
+            value["output"] = pointer = _pointer(item.handle, item.tokens, text)
+            size = ITEM_OVERHEAD + count_pointer(pointer)
+            return _if_smaller(item, replace(item, raw=wire.dumps(value), tokens=size, is_whole=False))
+        pointer = _pointer(item.handle, item.tokens, "\n".join(_texts(value)), item.images)
         return _if_smaller(item, item.changed_to(_holding(value, pointer), count_pointer))
     return item
 
@@ -67,9 +79,16 @@ def _if_smaller(item: Item, changed: Item) -> Item:
 
 def _pointer(handle: int, tokens: int, text: str, images: int = 0) -> str:
     lines = text.count("\n") + (not text.endswith("\n")) if text else 0
-    counts = ((tokens, "token"), (lines, "line"), (images, "image"))
-    size = ", ".join([f"{count:,} {unit}{'s' * (count != 1)}" for count, unit in counts if count])
+    size = _counted(tokens, "token")
+    for count, unit in (lines, "line"), (images, "image"):
+        if count:
+            size = f"{size}, {_counted(count, unit)}"
     return f"[#{handle} set aside: {size}.{_preview(text)}]"
+
+
+@lru_cache(maxsize=1024)
+def _counted(count: int, unit: str) -> str:
+    return f"{count:,} {unit}{'s' * (count != 1)}"
 
 
 def _preview(text: str) -> str:
@@ -77,7 +96,8 @@ def _preview(text: str) -> str:
     if text.startswith('{"output":'):  # A shell's result, wrapped with its exit code.
         text = as_text(wire.load_object(text.encode(errors="replace")).get("output")) or text
     for whole in islice(_LINE.finditer(text), _PREVIEW_LINES):
-        line = " ".join(_LINE_NUMBER.sub("", whole[1].strip()).split())
+        line = whole[1].strip()
+        line = " ".join((line[number.end() :] if (number := _LINE_NUMBER.match(line)) else line).split())
         if _WORD.search(line) and not _BOILERPLATE.match(line):
             if len(line) > _PREVIEW_CHARACTERS:
                 # The end of a line is often the name of a file.

@@ -70,8 +70,8 @@ def _ages(items: list[Item]) -> list[int]:
     ages, age, is_seen = [0] * len(items), 0, False
     for index, before in pairwise(range(len(items) - 1, -2, -1)):
         ages[index] = age
-        if items[index].kind in FROM_MODEL:
-            is_seen |= bool(items[index].handle)
+        if (item := items[index]).kind in FROM_MODEL:
+            is_seen |= item.handle != 0
             if before < 0 or items[before].kind not in FROM_MODEL:
                 age, is_seen = age + is_seen, False
     return ages

@@ -45,9 +45,10 @@ def trail_of(history: History, covered: int, habits: Habits) -> Trail:
     message = next((each for each in reversed(numbered) if kinds[each[1]] == Kind.USER), None)
     within = [(handle, index) for handle, index in numbered if index < covered]
     results = (handle for handle, index in within if kinds[index] == _RESULT)
-    traits = history.outline.traits
+    traits, prints, leading = history.outline.traits, history.outline.prints, history.outline.leading
+    starts = [(index - leading) * SIZE for _, index in within]
     return Trail(
-        prints=b"".join(history.fingerprint(index + 1) for _, index in within),
+        prints=b"".join([prints[at : at + SIZE] for at in starts]),
         results=dict(zip(results, zip(traits[::2], traits[1::2], strict=True), strict=False)),
         length=len(numbered),
         newest_step=next((h for h, index in reversed(numbered) if kinds[index] in FROM_MODEL), 0),

@@ -215,7 +215,7 @@ def _estimate(now: Situation, past: Tally, calls: int) -> tuple[Deal, int]:
     deal, recent, newest, pointers, stop = Deal(), 0, 0, 0, len(kinds)
     for age in range(calls - past.edge):
         start = sides.rfind(_RESPONSE_START, 0, stop) + 1
-        size = bulk = sum(tokens for at, tokens in now.recalled if start <= at < stop)
+        size = bulk = sum([n for at, n in now.recalled if start <= at < stop]) if now.recalled else 0
         for index in range(start, stop):
             length = ends[index] - ends[index - 1]
             tokens = (length - _ENVELOPE_BYTES) // _BYTES_PER_TOKEN
