@@ -11,11 +11,9 @@ from proxy.compaction.keep.moving import moved
 from proxy.compaction.ports import Books, CheckpointStore, Found, Turn
 from proxy.compaction.records import Checkpoint, Habits, Trail
 from proxy.compaction.when.edits import Comparison, compare, habits_after, trail_of
-from proxy.compaction.when.lineage import witness_of, witnesses_in
+from proxy.compaction.when.lineage import SEARCHED_ITEMS, needs_new_witness, witness_of, witnesses_in
 from proxy.compaction.when.measure import Position
 from proxy.history.fingerprint import SIZE
-
-_SEARCHED_ITEMS = 256  # for a witness, by a fork. One that is half as old is renewed.
 
 
 class Follower:
@@ -54,7 +52,9 @@ class Follower:
             return
         if position.hidden and history.fingerprint(end := position.hidden[-1].start) not in trail.prints:
             await self._lead_to(turn, end, trail)
-        elif _new_witness(turn) not in ("", trail.witness) and not await _is_witnessed(turn, trail):
+        elif _new_witness(turn) not in ("", trail.witness) and await asyncio.to_thread(
+            needs_new_witness, history, trail.witness
+        ):
             await self._keep(turn, trail)
 
     async def follow(self, turn: Turn, found: Found) -> bool:
@@ -81,7 +81,7 @@ class Follower:
     async def _parents_trail(self, turn: Turn, found: Found) -> Trail | None:
         if not turn.policy.follow_pruning or found.is_of(turn.scope):
             return None
-        witnesses = await asyncio.to_thread(list, witnesses_in(turn.history, _SEARCHED_ITEMS))
+        witnesses = await asyncio.to_thread(list, witnesses_in(turn.history, SEARCHED_ITEMS))
         return await self._store.witnessed_trail(turn.scope, witnesses)
 
     async def _lead_to(self, turn: Turn, end: int, old: Trail) -> None:
@@ -121,20 +121,13 @@ class Follower:
     async def _report(self, turn: Turn, trail: Trail, change: Comparison) -> None:
         if (habits := habits_after(trail, change)) != trail.habits:
             await self._store.keep_trail(turn.scope, replace(trail, habits=habits))
-        turn.has_lost_checkpoint = (key := trail.prints[-SIZE:]) not in self._reported
-        if turn.has_lost_checkpoint and change.edit:
-            self._reported[key] = True
+        if change.edit and (key := trail.prints[-SIZE:]) not in self._reported:
+            turn.has_lost_checkpoint = self._reported[key] = True
             self._books.unmatched(turn, change.edit)
 
 
 def _new_witness(turn: Turn) -> str:
     return witness_of(turn.history, turn.answer) if turn.policy.follow_pruning else ""
-
-
-async def _is_witnessed(turn: Turn, trail: Trail) -> bool:
-    """A client that retries or rolls back discards the response that was."""
-    newest = witnesses_in(turn.history, _SEARCHED_ITEMS // 2)
-    return bool(trail.witness) and await asyncio.to_thread(lambda: trail.witness in newest)
 
 
 def _places(found: Found) -> set[tuple[str, bytes]]:

@@ -10,6 +10,7 @@ from proxy.compaction.learned.windows import SMALLEST_GUESSED_WINDOW, Windows
 from proxy.compaction.matching import Matcher
 from proxy.compaction.ports import CheckpointStore, Turn
 from proxy.compaction.records import Mark
+from proxy.compaction.when.lineage import is_time_to_renew
 from proxy.compaction.when.load import load_of
 from proxy.compaction.when.plan import Plan
 from proxy.compaction.when.triggers import CIPHERTEXT_REFUSED, OVERFLOW, REQUEST_LIMIT, Cause
@@ -147,9 +148,11 @@ class Learner:
 
 
 def _goes_on(turn: Turn, plan: Plan) -> bool:
-    """From this conversation's last request, and under the same checkpoint."""
+    """From this conversation's last request and under the same checkpoint, so that its trail can stay."""
     position = plan.position
-    return bool(position.mark) and position.marked < len(turn.history) and position.found.is_of(turn.scope)
+    if not position.mark or position.marked >= len(turn.history) or not position.found.is_of(turn.scope):
+        return False
+    return not (position.checkpoint and is_time_to_renew(turn.history, position.marked))
 
 
 def _may_be_due(plan: Plan, tokens: int) -> bool:

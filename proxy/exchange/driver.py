@@ -123,7 +123,8 @@ class _Drive:
             while True:
                 due = tap.due() if is_shown else []
                 is_over = not is_settled and tap.can_open and incoming.is_ended_by(reply)
-                is_routine = is_over and self.handling.is_routine(attempt, reply)
+                is_routine = is_over and self.transport.takes_at_once(due)
+                is_routine = is_routine and self.handling.is_routine(attempt, reply)
                 is_settled |= is_over
                 if is_over and not is_routine:
                     if following := await self._settled(attempt, tap, is_examined):

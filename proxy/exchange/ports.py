@@ -72,6 +72,10 @@ class Transport(Protocol):
 
     async def write(self, pieces: list[bytes], *, is_last: bool) -> None: ...
 
+    def takes_at_once(self, pieces: list[bytes]) -> bool:
+        """Whether `write` would return with no wait."""
+        return False
+
     def write_at_once(self, piece: bytes) -> bool:
         """False, with nothing written, if that takes a wait."""
         return False

@@ -54,6 +54,8 @@ class LocalLinks(Bounded[str, Link]):
 
     def __setitem__(self, key: str, value: Link) -> None:
         with_all = self.size + value.memory
+        if with_all > self._most:  # Dead ends go first.
+            self._touch_ancestors_of(value)
         super().__setitem__(key, value)
         if self.size != with_all:
             self._walked_id, self._walked_runs = "", []
@@ -79,3 +81,8 @@ class LocalLinks(Bounded[str, Link]):
             return None
         self._walked_id, self._walked_runs = head.id, self._walked_runs + added[::-1]
         return Chain(head, self._walked_runs)
+
+    def _touch_ancestors_of(self, link: Link | None) -> None:
+        for _ in range(len(self._entries)):
+            if not (link := self.get(link.ancestors[0]) if link and link.ancestors else None):
+                break

@@ -4,11 +4,12 @@ import copy
 
 import pytest
 
+from proxy.compaction.when.lineage import SEARCHED_ITEMS
 from tests.compaction.rig import handoffs
 from tests.recall.client import Client
 from tests.recall.model import recall, recalled
-from tests.standin.items import function_call
-from tests.support.agent import post
+from tests.standin.items import assistant_message, function_call
+from tests.support.agent import post, user
 
 PARENT, FORK = {"thread-id": "parent"}, {"thread-id": "fork"}
 
@@ -87,3 +88,40 @@ async def test_a_fork_gets_no_summary_of_what_its_parent_changed_after_they_part
     first, second = (handoffs(call.input) for call in provider.client_calls[-2:])
     await post(rig.url, headers=FORK, **forks)
     assert handoffs(rig.sent) == first != second
+
+
+async def chat_on(rig, provider, model, client, turns, as_sent_back=lambda message: message):
+    """Far past the checkpoint, with room enough to need no other."""
+    await rig.restart(limit=90_000, context_window=200_000)
+    provider.window, request = 200_000, copy.deepcopy(client.request())
+    for turn in range(turns):
+        model.then([assistant_message("Yes.")])
+        answer = await post(rig.url, headers=PARENT, **request)
+        request["input"] += [as_sent_back(answer.json["output"][-1]), user(f"Question {turn}.")]
+    return request
+
+
+async def test_a_fork_finds_its_parent_long_after_the_last_checkpoint(start, provider, model):
+    rig = await start()
+    async with Client(rig, "plain") as client:
+        client.headers = PARENT
+        await client.forget()
+    request = await chat_on(rig, provider, model, client, SEARCHED_ITEMS + 10)
+    before = handoffs(rig.sent)
+    next(item for item in request["input"] if "output" in item)["output"] = "[Cleared]"
+    await post(rig.url, headers=FORK, **request)
+    assert handoffs(rig.sent) == before != []
+
+
+async def test_a_client_that_drops_ids_has_no_more_trails_stored_for_forks(start, provider, model):
+    rig = await start()
+    async with Client(rig, "plain") as client:
+        client.headers = PARENT
+        await client.forget()
+    plain = {"role": "assistant", "content": "Yes."}
+    request = await chat_on(rig, provider, model, client, SEARCHED_ITEMS // 2, lambda _: plain)
+
+    writes = await rig.metric("store_seconds_count", operation="write")
+    for _ in range(40):  # Each is a retry, which may have discarded the last witness.
+        await post(rig.url, headers=PARENT, **request)
+    assert await rig.metric("store_seconds_count", operation="write") - writes < 40

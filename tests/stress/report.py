@@ -19,7 +19,9 @@ def story(violation):
     lines = [str(violation)]
     if culprit := violation.attempt:
         attempts = list(culprit.conversation.attempts.values())[: culprit.number + 1]
-        lines += [line for attempt in attempts[-_ATTEMPTS_TOLD:] for line in _told(attempt)]
+        own = [each for each in attempts if each.headers["thread-id"] == culprit.headers["thread-id"]][-3:]
+        told = [each for each in attempts[:-_ATTEMPTS_TOLD] if each in own] + attempts[-_ATTEMPTS_TOLD:]
+        lines += [line for attempt in told for line in _told(attempt)]
     return "\n".join(lines)
 
 

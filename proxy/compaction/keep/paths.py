@@ -108,12 +108,12 @@ def _is_writer(call: Item, strings: list[tuple[str, str]]) -> bool:
             if text in ("view", "read"):
                 return False
             names.append(text)
-    return has_content or _has_writing_verb(" ".join(names)[:_MAX_PATH_CHARACTERS])
+    return has_content or any(_has_writing_verb(name[:_MAX_PATH_CHARACTERS]) for name in names)
 
 
 @lru_cache(maxsize=256)
-def _has_writing_verb(names: str) -> bool:
-    return not _WRITING_VERBS.isdisjoint(map(str.lower, _NAME_PARTS.findall(names)))
+def _has_writing_verb(name: str) -> bool:
+    return not _WRITING_VERBS.isdisjoint(map(str.lower, _NAME_PARTS.findall(name)))
 
 
 def _strings_of(call: Item) -> list[tuple[str, str]]:

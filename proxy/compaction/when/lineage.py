@@ -14,6 +14,8 @@ from proxy.recall.hidden import is_recall
 from proxy.responses.items import Kind, pair_key
 from proxy.responses.wire import Json, as_text
 
+SEARCHED_ITEMS = 256  # of the model's, for a witness
+_RENEWED_ITEMS = 64
 _SPOKEN = (Kind.CALL, Kind.MODEL)  # Clients drop reasoning.
 
 
@@ -28,6 +30,17 @@ def witnesses_in(history: History, most: int) -> Iterator[str]:
     kinds = history.outline.kinds
     spoken = (index for index in reversed(range(len(kinds))) if kinds[index] in _SPOKEN)
     return filter(None, (_witness(history, history.value(index)) for index in islice(spoken, most)))
+
+
+def is_time_to_renew(history: History, marked: int) -> bool:
+    """Now and then as a history grows, so that its witness stays among the items that are searched."""
+    return marked // _RENEWED_ITEMS != len(history) // _RENEWED_ITEMS
+
+
+def needs_new_witness(history: History, witness: str) -> bool:
+    """It is old, or was discarded by a retry. For a client that drops ids, no other would do better."""
+    newest = list(witnesses_in(history, SEARCHED_ITEMS // 2))
+    return bool(newest) and witness not in newest
 
 
 def _witness(history: History, item: Json) -> str:

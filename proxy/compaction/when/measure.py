@@ -17,6 +17,7 @@ from proxy.responses.items import Kind
 from proxy.responses.wire import as_text
 
 _BYTES_PER_TOKEN = 4
+_INPUT = bytes([Kind.USER])  # A request may end in the model's own words, and a response still follows.
 
 
 @dataclass(slots=True, frozen=True)
@@ -66,7 +67,7 @@ class Position(Struct):
 
     def follows_its_mark(self, history: History) -> bool:
         """No other request can have come between the marked one and this."""
-        return bool(self.marked) and calls_in(history.outline.kinds[self.marked - 1 :]) <= 1
+        return bool(self.marked) and calls_in(_INPUT + history.outline.kinds[self.marked :]) <= 1
 
     @property
     def scale(self) -> float:

@@ -84,6 +84,13 @@ class HttpTransport:
         else:
             self._request.writer.send_headers()
 
+    def takes_at_once(self, pieces: list[bytes]) -> bool:
+        socket = self._request.transport
+        if not socket or self._request.protocol.writing_paused:
+            return False
+        size = socket.get_write_buffer_size() + sum(map(len, pieces))
+        return size < socket.get_write_buffer_limits()[1] // 2  # The rest is room for headers.
+
     def write_at_once(self, piece: bytes) -> bool:
         protocol = self._request.protocol
         socket = protocol.transport

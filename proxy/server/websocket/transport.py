@@ -87,10 +87,14 @@ class FrameTransport(Transport):
 
     async def write(self, pieces: list[bytes], *, is_last: bool) -> None:
         outlet = self._connection.outlet
-        if not is_last and outlet.has_room_for(pieces):
-            outlet.send_soon(pieces)
-        else:
-            await outlet.send(*pieces)
+        if not outlet.has_room_for(pieces):
+            return await outlet.send(*pieces)
+        outlet.send_soon(pieces)
+        if is_last:
+            outlet.flush()
+
+    def takes_at_once(self, pieces: list[bytes]) -> bool:
+        return self._connection.outlet.has_room_for(pieces)
 
     def write_at_once(self, piece: bytes) -> bool:
         if has_room := (outlet := self._connection.outlet).has_room_for(pieces := [piece]):
