@@ -168,7 +168,7 @@ class _Drive:
 
         def pass_on(piece: bytes) -> bool:
             silence.heard()
-            return is_deltas(piece) and transport.write_at_once(piece)
+            return bool(piece) and is_deltas(piece) and transport.write_at_once(piece)
 
         while (
             (piece := await silence.read(incoming, pass_on)) and not incoming.has_ended and is_deltas(piece)

@@ -50,6 +50,7 @@ class Incoming(Protocol):
         """The next piece, which may be empty. Raises Refusal.
 
         Pieces may be offered to `pass_on` as they arrive, which spares waking the reader for each.
+        A transport that passes deltas on by itself offers an empty piece, to show that they came.
         """
 
     def waiting_deltas(self) -> list[bytes]:

@@ -99,3 +99,38 @@ async def test_a_large_frame_that_waits_for_a_slow_client_does_not_scramble_anot
             assert event["n"] == expected
             if expected % (10 * deltas) == 0:
                 await asyncio.sleep(0.2)
+
+
+async def test_frames_of_every_kind_arrive_whole_and_in_order_wherever_the_stream_is_cut():
+    def framed(data, first=0x81):
+        if len(data) < 126:
+            return bytes([first, len(data)]) + data
+        return bytes([first, 126]) + len(data).to_bytes(2) + data
+
+    def reply(dice):
+        """What is sent, and what should arrive."""
+        sent, expected = [], []
+        for number in range(150):
+            text = dice.choice(["ā", "x" * 70, "x" * 300, "x" * 33_000, delta_of(60)])
+            kind = dice.choices(["delta", "done"], [6, 1])[0]
+            event = {"type": f"response.output_text.{kind}", "n": number, "delta": text}
+            expected.append(data := json.dumps(event, ensure_ascii=False).encode())
+            ping = framed(b"}", 0x89) * (dice.random() < 0.1)
+            in_two = framed(data[:40], 0x01) + ping + framed(data[40:], 0x80)
+            sent.append(in_two if dice.random() < 0.1 else ping + framed(data))
+        return [*sent, framed(LAST_EVENT)], [*expected, LAST_EVENT]
+
+    async def in_pieces(socket, writer):
+        async for frame in socket:
+            dice = random.Random(json.loads(frame.data)["seed"])
+            for data in reply(dice)[0]:
+                cut = dice.choice([0, 0, 0, 1, 2, 3, 4, dice.randrange(len(data))])
+                for piece in filter(None, (data[:cut], data[cut:])):
+                    await writer.write(piece)
+                    await asyncio.sleep(dice.choice([0, 0.001]))
+
+    async with connected_to(in_pieces) as socket:
+        for seed in range(5):
+            await socket.send_json({"type": "response.create", "input": "Hi.", "seed": seed})
+            expected = reply(random.Random(seed))[1]
+            assert [(await socket.receive_str()).encode() for _ in expected] == expected

@@ -32,9 +32,12 @@ class Inbox:
         self._bytes += sum(map(len, frames))
         return len(self.frames) > _MAX_FRAMES or self._bytes > _MAX_BYTES
 
-    def passes_on(self, delta: bytes) -> bool:
-        """Whether it has gone to the client, with no need to wake the lane."""
-        return not self.frames and self.pass_on is not None and self.pass_on(delta)
+    def lets_deltas_by(self) -> bool:
+        """Whether those that have just come may go to the client, with no need to wake the lane."""
+        if self.frames or not self.pass_on:
+            return False
+        self.pass_on(b"")
+        return True
 
     def take_deltas(self) -> list[bytes]:
         frames, deltas = self.frames, []

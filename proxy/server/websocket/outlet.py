@@ -43,6 +43,15 @@ class Outlet:
             self._loop.call_soon(self.flush)
         self._soon += frames
 
+    def send_framed(self, frames: bytes) -> bool:
+        """False, with nothing sent, if that takes a wait."""
+        if self._protocol.writing_paused or not (socket := self._open_socket()):
+            return False
+        if self._soon:
+            self.flush()
+        socket.write(frames)
+        return True
+
     def flush(self) -> None:
         due, self._soon = self._soon, []
         if due and (socket := self._open_socket()):

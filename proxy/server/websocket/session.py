@@ -29,6 +29,7 @@ from proxy.server.websocket.connection import Connection
 from proxy.server.websocket.inbox import DELTA
 from proxy.server.websocket.lane import Lane, Queued
 from proxy.server.websocket.outlet import ClientSocket, Outlet
+from proxy.server.websocket.shortcut import Shortcut
 
 _MAX_LANES = 64
 _ABOUT_A_LANE = ("invalid_stream_id", "websocket_stream_limit_reached")
@@ -106,6 +107,7 @@ class _Session:
     async def run(self, request: web.BaseRequest) -> None:
         connection = self._connection
         client, upstream = connection.client, connection.upstream
+        Shortcut(upstream, self._pass_on)
         tasks = [
             asyncio.create_task(work) for work in (self._from_client(), self._from_upstream(), self._stop())
         ]
@@ -204,8 +206,8 @@ class _Session:
                     if lane := (event is DELTA and self._lanes.get("")) or self._lane_of(event):
                         if event is DELTA:
                             frames += await waiting_deltas(connection.upstream)
-                            if lane.inbox.passes_on(frame.data):
-                                connection.outlet.send_soon(frames[1:])
+                            if connection.outlet.has_room_for(frames) and lane.inbox.lets_deltas_by():
+                                connection.outlet.send_soon(frames)
                                 continue
                         if lane.inbox.put(event, frames):
                             await lane.inbox.handled.wait()
@@ -221,6 +223,12 @@ class _Session:
                             lane.visit.outcome = "upstream_error"
             return _ending(frame)
         return WSCloseCode.ABNORMAL_CLOSURE, ""
+
+    def _pass_on(self, framed_deltas: bytes) -> bool:
+        lane = self._lanes.get("")
+        return bool(
+            lane and lane.inbox.lets_deltas_by() and self._connection.outlet.send_framed(framed_deltas)
+        )
 
     def _lane_of(self, event: Event) -> Lane | None:
         lane = self._lanes.get(name := wire.as_text(event.stream_id))

@@ -96,11 +96,6 @@ class FrameTransport(Transport):
     def takes_at_once(self, pieces: list[bytes]) -> bool:
         return self._connection.outlet.has_room_for(pieces)
 
-    def write_at_once(self, piece: bytes) -> bool:
-        if has_room := (outlet := self._connection.outlet).has_room_for(pieces := [piece]):
-            outlet.send_soon(pieces)
-        return has_room
-
     async def break_off(self, refusal: Refusal) -> None:
         await self._connection.refuse(self._line.name, refusal)
         if refusal.status == 504:  # A late answer would be taken for the next request's.
