@@ -35,6 +35,10 @@ def start(endpoint: str, version: str) -> Callable[[], None]:
     return stop
 
 
+def is_on() -> bool:
+    return bool(_tracers)
+
+
 def span(
     kind: Literal["SERVER", "CLIENT"], headers: Mapping[str, str] | None = None
 ) -> AbstractContextManager["Span | None"]:

@@ -35,6 +35,5 @@ def _repeated_calls(history: History, position: Position, output: list[Json]) ->
     if not (wanted := [wire.dumps(each) for each in arguments if len(each) >= _LEAST_ARGUMENT_CHARACTERS]):
         return 0
     old = max(start_of_last_calls(history.outline.kinds, RECENT_CALLS), position.covered)
-    return (
-        sum(history.body.data.find(each, 0, history.body.ends[old - 1]) >= 0 for each in wanted) if old else 0
-    )
+    end = history.body.ends[old - 1] if old else 0
+    return sum(history.body.data.rfind(each, 0, end) >= 0 for each in wanted)

@@ -34,7 +34,7 @@ class Learner:
         """Returns the usage to book: as reported, or else estimated."""
         history, position = turn.history, plan.position
         usage = reply.usage or await self._estimated_usage(turn, plan, reply)
-        kinds = {classify(item, WRAPPERS) for item in reply.output}
+        kinds = {classify(item, WRAPPERS) for item in reply.output if item.get("type") != "message"}
         tokens, estimated = await self._size_of_request(turn, plan, reply, usage, Kind.COMPACTION in kinds)
         mark = Mark(
             fingerprint=history.fingerprint(len(history)),

@@ -7,6 +7,8 @@ A reply in which the model recalled is followed by another, and the client gets 
 import asyncio
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from proxy import tracing
 from proxy.background import Tasks
 from proxy.exchange.ports import Incoming, Transport
@@ -32,7 +34,8 @@ class Driver:
         """Returns the step that the client's reply came from. Raises Refusal, if none has begun."""
         drive = _Drive(self, handling, transport, visit, Silence(self.silence_seconds))
         try:
-            while isinstance(step, Attempt) and (following := await drive.attempt(step)):
+            attempt = drive.traced_attempt if tracing.is_on() else drive.attempt
+            while isinstance(step, Attempt) and (following := await attempt(step)):
                 step = following
         except Refusal as refusal:
             if not drive.outlet:
@@ -52,8 +55,7 @@ class Driver:
         return step
 
 
-@dataclass(slots=True)
-class _Drive:
+class _Drive(Struct):
     driver: Driver
     handling: Handling
     transport: Transport
@@ -63,12 +65,11 @@ class _Drive:
     is_unsettled: bool = True
     reply: Reply | None = None  # to the try in flight
 
-    async def attempt(self, attempt: Attempt) -> Step | None:
-        """Returns the step that follows, if any."""
+    async def traced_attempt(self, attempt: Attempt) -> Step | None:
         with tracing.span("CLIENT") as span:
             self.reply = None
             try:
-                return await self._attempt(attempt)
+                return await self.attempt(attempt)
             finally:
                 if span:
                     purpose = "recall" if attempt.managed and attempt.managed.hops else "client"
@@ -76,7 +77,8 @@ class _Drive:
                         span, self.visit.model, purpose, self.reply or Reply(0, error=ProviderError(0))
                     )
 
-    async def _attempt(self, attempt: Attempt) -> Step | None:
+    async def attempt(self, attempt: Attempt) -> Step | None:
+        """Returns the step that follows, if any."""
         transport, sending = self.transport, self._send(attempt)
         # Otherwise the wait is the provider's, and the client's own time-out should see it.
         incoming, tap = await (transport.patiently(sending) if attempt.hold == WHOLE_REPLY else sending)
@@ -94,7 +96,7 @@ class _Drive:
         incoming = await self.transport.send(attempt.body)
         if not incoming.has_ended:
             self.visit.answering()
-        tap = tap_for(incoming.head, self.driver.max_reply_bytes, attempt.editor)
+        tap = tap_for(incoming.head, self.driver.max_reply_bytes, attempt.editor, incoming.event_of)
         tap.reply.retry_after, self.reply = incoming.head.retry_after, tap.reply
         self.visit.provider_id = incoming.head.request_id
         is_error = attempt.managed and incoming.head.status >= 400
@@ -191,6 +193,8 @@ class _Drive:
 
     async def _write(self, attempt: Attempt, tap: Tap, pieces: list[bytes], *, is_last: bool) -> None:
         if not self.outlet:
-            self.outlet, headers = tap, self.handling.reply_headers(attempt, tap.reply.status)
-            await self.transport.open(headers | self.visit.header, is_edited=tap.is_edited)
+            self.outlet = tap
+            if tap.has_headers:
+                headers = self.handling.reply_headers(attempt, tap.reply.status)
+                await self.transport.open(headers | self.visit.header, is_edited=tap.is_edited)
         await self.transport.write(pieces, is_last=is_last)

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from proxy.compaction.ports import Provider
 from proxy.responses.errors import ProviderError, Refusal
-from proxy.responses.reply import Reply
+from proxy.responses.reply import Event, Reply, read_event
 from proxy.responses.wire import Json
 
 T = TypeVar("T")
@@ -52,6 +52,10 @@ class Incoming(Protocol):
         Pieces may be offered to `pass_on` as they arrive, which spares waking the reader for each.
         A transport that passes deltas on by itself offers an empty piece, to show that they came.
         """
+
+    def event_of(self, piece: bytes) -> Event:
+        """Of a frame that `ready` or `read` has just given."""
+        return read_event(piece)
 
     def waiting_deltas(self) -> list[bytes]:
         """The next pieces, if they have arrived and are known to be deltas."""

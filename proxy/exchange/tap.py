@@ -1,6 +1,6 @@
 """Reads a provider's reply as it passes, and holds it until the client is to get it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from proxy import faults
 from proxy.compression import ENCODINGS, Decoder
@@ -8,7 +8,7 @@ from proxy.exchange.ports import Head
 from proxy.responses import deltas, sse, wire
 from proxy.responses.amend import Editor, Piece
 from proxy.responses.errors import Refusal
-from proxy.responses.reply import Reply, ReplyReader, may_matter, read_event
+from proxy.responses.reply import Event, Reply, ReplyReader, may_matter, read_event
 
 
 class Tap:
@@ -19,6 +19,7 @@ class Tap:
 
     is_stream = False
     is_edited = False
+    has_headers = True
     can_open = True  # it is known what the headers of the client's reply are to say
 
     def __init__(self, reply: Reply) -> None:
@@ -48,9 +49,11 @@ class Tap:
 
 class FrameTap(Tap):
     is_stream = True
+    has_headers = False
 
-    def __init__(self, editor: Editor | None) -> None:
+    def __init__(self, editor: Editor | None, event_of: Callable[[bytes], Event]) -> None:
         super().__init__(Reply())
+        self._event_of = event_of
         self._editor, self.is_edited = editor, editor is not None
 
     def feed(self, piece: bytes, is_last: bool) -> None:
@@ -59,7 +62,7 @@ class FrameTap(Tap):
         self._held.append(piece)
         reply = self.reply
         if reply.error or not reply.has_begun or may_matter(piece):
-            event = read_event(piece)
+            event = self._event_of(piece)
             if event.type not in ("error", "response.failed"):
                 reply.error = None  # The response goes on, so the error was about another frame.
             reply.take_event(event, piece)
@@ -162,9 +165,11 @@ class EditingBodyTap(BodyTap):
         return [event if isinstance(event, bytes) else encode(event) for event in events]
 
 
-def tap_for(head: Head, max_bytes: int, editor: Editor | None) -> Tap:
+def tap_for(
+    head: Head, max_bytes: int, editor: Editor | None, event_of: Callable[[bytes], Event] = read_event
+) -> Tap:
     if head.framing == "frames":
-        return FrameTap(editor)
+        return FrameTap(editor, event_of)
     if head.framing == "unread":
         return Tap(Reply(head.status))
     is_decoded = head.encoding in ENCODINGS and not (editor and editor.is_precaution)

@@ -1,10 +1,11 @@
 """One request as the log, the metrics and the API see it: how it ended, and where its time went."""
 
 import time
-from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING
+
+from msgspec import Struct, field
 
 from proxy.accounting.books import Books
 from proxy.exchange.spans import describe_request
@@ -27,8 +28,7 @@ _FAULTS = {
 _NO_USAGE = Usage()
 
 
-@dataclass(slots=True)
-class Visit:
+class Visit(Struct, eq=False):
     books: Books
     transport: str
     team: str
@@ -36,7 +36,7 @@ class Visit:
     model: str = ""
     cohort: str = "on"
     outcome: str = "cancelled"  # until something else is known
-    id: str = field(init=False)
+    id: str = ""
     status: int = 0
     error: str = ""
     provider_id: str = ""

@@ -1,5 +1,6 @@
 """A keyed hash chain over what items mean. A miss costs a compaction; a false match, a wrong answer."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from itertools import compress
 from typing import Any
@@ -73,7 +74,7 @@ def _without_nulls(value: Any) -> Any:
 
 def short(fingerprint: bytes) -> int:
     """Half a fingerprint as a number, for indexes that `matches` can search."""
-    return memoryview(fingerprint).cast("Q")[0]
+    return int.from_bytes(fingerprint[:8], sys.byteorder)
 
 
 def matches(prints: bytes, index: Mapping[int, object]) -> Iterator[bytes]:

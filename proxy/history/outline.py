@@ -22,6 +22,7 @@ from proxy.responses.items import RECALL_TOOL, Kind, classify, is_media, names_r
 from proxy.responses.wire import Json
 
 _RESULT = Kind.RESULT
+_TRIGGER = bytes([Kind.TRIGGER])
 _KINDS = {int(kind): kind for kind in Kind}
 _START = bytes(SIZE)
 _UNCOUNTED = array("I", [0])
@@ -114,7 +115,7 @@ class History:
 
     @property
     def asks_for_compaction(self) -> bool:
-        return self.outline.kinds[-1:] == bytes([Kind.TRIGGER])
+        return self.outline.kinds.endswith(_TRIGGER)
 
     @property
     def has_own_recall(self) -> bool:

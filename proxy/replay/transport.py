@@ -4,7 +4,7 @@ from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from proxy.exchange.ports import Head, PassOn, Transport
+from proxy.exchange.ports import Head, Incoming, PassOn, Transport
 from proxy.history.handles import handles_of
 from proxy.history.outline import History
 from proxy.replay.edits import ASKING_TOKENS, Edits, edits_in
@@ -22,7 +22,7 @@ _DECLARED = b'"name":"%s"' % RECALL_TOOL.encode()
 
 
 @dataclass(slots=True)
-class _Document:
+class _Document(Incoming):
     data: bytes
     head: Head = Head()  # noqa: RUF009 (it is frozen)
     has_ended: bool = True

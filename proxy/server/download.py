@@ -9,7 +9,7 @@ from typing import Self, cast
 from aiohttp.connector import Connection
 from httptools import HttpParserError, HttpParserUpgrade, HTTPProtocol, HttpResponseParser
 
-from proxy.exchange.ports import Head, PassOn
+from proxy.exchange.ports import Head, Incoming, PassOn
 from proxy.responses.errors import Refusal
 from proxy.responses.reply import Reply
 from proxy.server.headers import Headers, encoding_of, request_id, retry_after
@@ -25,7 +25,7 @@ class UnreadableReply(ConnectionError):
     """What arrived was not HTTP, or its headers had no end."""
 
 
-class Download:
+class Download(Incoming):
     head: Head  # from `begun` on
     upload: asyncio.Task[None] | None = None  # of a request body that is still arriving itself
     _timer: asyncio.TimerHandle | None = None

@@ -291,7 +291,9 @@ class Checkpoints:
 
 def _found(slots: dict[Place, Checkpoint], leases: list[str], prints: bytes, mark: Mark | None) -> Found:
     found = Found(leases=leases, mark=mark)
-    places = sorted(slots, key=lambda p: (prints.rfind(p[0]), slots[p].revision, p[1]), reverse=True)
+    places = list(slots)
+    if len(places) > 1:
+        places.sort(key=lambda p: (prints.rfind(p[0]), slots[p].revision, p[1]), reverse=True)
     for place in places:
         if found.active and place[0] != found.active[0].fingerprint:
             break

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from proxy.compaction.ports import Turn
 from proxy.compaction.records import Checkpoint
 from proxy.compaction.when.measure import is_compatible
@@ -24,8 +26,7 @@ class Use:
     checkpoint: Checkpoint
 
 
-@dataclass(slots=True, frozen=True)
-class Wait:
+class Wait(Struct, frozen=True):
     """For the compaction that is under way, and then decide again."""
 
 
@@ -35,8 +36,7 @@ class Compact:
     despite_leases: bool = False
 
 
-@dataclass(slots=True, frozen=True)
-class Pass:
+class Pass(Struct, frozen=True):
     """Send the request as it was measured."""
 
 

@@ -89,7 +89,10 @@ class Position(Struct):
     @property
     def prepared(self) -> Checkpoint | None:
         """The oldest, so that replicas that see several agree."""
-        return next((c for c in reversed(self.found.prepared) if c.base_id == self.checkpoint_id), None)
+        for checkpoint in reversed(self.found.prepared):
+            if checkpoint.base_id == self.checkpoint_id:
+                return checkpoint
+        return None
 
     def prefix_tokens(self, history: History) -> int:
         if self.checkpoint and self.checkpoint.notices:
@@ -103,8 +106,10 @@ class Position(Struct):
 def in_force(turn: Turn, found: Found) -> Checkpoint | None:
     if turn.unstored:
         return turn.unstored
-    usable = (c for c in found.active if is_compatible(c.comp_hash, turn.comp_hash))
-    return next(usable, found.active[0]) if found.active else None
+    for checkpoint in found.active:
+        if is_compatible(checkpoint.comp_hash, turn.comp_hash):
+            return checkpoint
+    return found.active[0] if found.active else None
 
 
 def id_in_force(turn: Turn, found: Found) -> str:

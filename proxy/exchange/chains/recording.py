@@ -47,8 +47,8 @@ class Recorder(Struct):
             return
         stores = self.may_store_content
         if self.is_whole and (stores or self.local is not None):
+            link = msgspec.structs.replace(link, has_content=True, output=wire.dumps(output)[1:-1])
             link = self._with_input(link, position if stores else None)
-            link = msgspec.structs.replace(link, output=wire.join(map(wire.dumps, output)))
         if resolved.conversation_id:
             size = Link(id=resolved.conversation_id, label=link.label, tokens=link.tokens)
             await self.chains.record(scope.tenant, scope.conversation, size)
@@ -84,7 +84,6 @@ class Recorder(Struct):
     def _with_input(self, link: Link, position: Position | None) -> Link:
         resolved, history = self.resolved, self.turn.history
         body, leading = history.body, history.outline.leading
-        link = msgspec.structs.replace(link, has_content=True)
         # A trigger may only come last, so it is no part of a history that goes on.
         end = len(history) - (
             history.asks_for_compaction and type_of(history.value(len(history) - 1)) != "message"

@@ -1,9 +1,6 @@
 """What the lanes of one WebSocket share: both sockets, the histories and the steering."""
 
-import asyncio
 import contextlib
-from collections.abc import Awaitable
-from typing import TypeVar
 
 import msgspec
 from aiohttp import WSMsgType
@@ -21,8 +18,6 @@ from proxy.server.upstream import CallersUpstream
 from proxy.server.websocket.outlet import ClientSocket, Outlet
 from proxy.server.websocket.steering import Steering
 from proxy.store.links import LocalLinks
-
-T = TypeVar("T")
 
 
 class Connection:
@@ -87,22 +82,8 @@ class Connection:
     async def refuse(self, lane: str, refusal: Refusal) -> None:
         await self.tell(lane, {"type": "error", "status": refusal.status, "error": refusal.error})
 
-    async def patiently(self, lane: str, work: Awaitable[T]) -> T:
-        """Keep the client from giving up while it waits for `work`."""
-        loop, seconds = asyncio.get_running_loop(), self.lifecycle.config.settings.keepalive_seconds
-
-        timer: asyncio.TimerHandle
-
-        def remind() -> None:
-            nonlocal timer
-            self._tasks.start(self._keep_alive(lane))
-            timer = loop.call_later(seconds, remind)
-
-        timer = loop.call_later(seconds, remind)
-        try:
-            return await work
-        finally:
-            timer.cancel()
+    def keep_alive(self, lane: str) -> None:
+        self._tasks.start(self._keep_alive(lane))
 
     async def _keep_alive(self, lane: str) -> None:
         # Codex counts only events as signs of life. Other clients may choke on one that they do not know.

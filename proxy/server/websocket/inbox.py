@@ -3,12 +3,14 @@
 import asyncio
 from collections import deque
 
+from proxy.exchange.alarm import NEVER, Alarm
 from proxy.exchange.ports import PassOn
 from proxy.responses.reply import Event
 
 Frame = tuple[Event, bytes]
 DELTA = Event(type="response.delta")  # stands for any, which is then not parsed
 
+_NO_FRAME = DELTA, b""
 _MAX_FRAMES = 256
 _MAX_BYTES = 1 << 20
 
@@ -20,6 +22,8 @@ class Inbox:
         self.is_closed = False
         self.pass_on: PassOn | None = None  # while the lane waits, and need not be woken for deltas
         self._bytes = 0  # put since the lane last caught up
+        self.taken = _NO_FRAME  # the last that `get` gave, until the lane waits again
+        self.alarm = Alarm(self.wake)
         self._loop = asyncio.get_running_loop()
         self._news: asyncio.Future[None] | None = None
 
@@ -59,13 +63,12 @@ class Inbox:
     async def get(self, until: float | None = None) -> Frame | None:
         """None if the lane was woken, or the loop's clock has reached `until`."""
         if not self.frames:
-            self._bytes = 0
+            self._bytes, self.taken = 0, _NO_FRAME
             self.handled.set()
             self._news = self._loop.create_future()
-            timer = None if until is None else self._loop.call_at(until, self.wake)
-            try:
-                await self._news
-            finally:
-                if timer:
-                    timer.cancel()
-        return self.frames.popleft() if self.frames else None
+            self.alarm.set(NEVER if until is None else until)
+            await self._news
+            if not self.frames:
+                return None
+        self.taken = self.frames.popleft()
+        return self.taken

@@ -3,10 +3,14 @@
 import asyncio
 import dataclasses
 from collections import deque
+from collections.abc import Awaitable
+from typing import TypeVar
 
 from aiohttp import WSCloseCode
+from msgspec import Struct
 
 from proxy import faults, tracing
+from proxy.exchange.alarm import NEVER, Alarm
 from proxy.exchange.caller import Caller
 from proxy.exchange.chains.resolve import Sent
 from proxy.exchange.driver import Driver
@@ -26,6 +30,8 @@ from proxy.server.websocket.connection import Connection
 from proxy.server.websocket.inbox import Frame, Inbox
 from proxy.server.websocket.transport import FrameTransport
 
+T = TypeVar("T")
+
 _MAX_WAITING_FRAMES = 1024
 _SUCCESSOR_SECONDS = 5
 _SHORT_INPUT_BYTES = 16 << 10  # not worth a copy to be rid of
@@ -33,8 +39,7 @@ _SHORT_INPUT_BYTES = 16 << 10  # not worth a copy to be rid of
 _ABANDONED_CHAIN_BYTES = 4 << 20
 
 
-@dataclasses.dataclass(slots=True, frozen=True)
-class Queued:
+class Queued(Struct, frozen=True):
     sent: Sent
     previous_id: str
 
@@ -57,6 +62,7 @@ class Lane:
         self.has_unseen_input = False  # the response in flight, or else the next, gets input in no request
         self.visit: Visit | None = None
         self.is_in_flight = False
+        self._reminder = Alarm(self._remind)
         self.task = asyncio.create_task(self._work())
 
     @property
@@ -86,7 +92,8 @@ class Lane:
     async def submit(self, data: bytes) -> None:
         self.is_in_flight, self.response_id, self._other_frames = True, "", self._connection.other_frames
         await self._connection.to_upstream(data)
-        await self._send_other_frames()
+        if self._waiting:
+            await self._send_other_frames()
 
     async def next_frame(self, until: float | None = None) -> bytes | None:
         """A frame that does not belong to the response in flight is passed on."""
@@ -112,6 +119,23 @@ class Lane:
         self._tried.append(reply)
         self._unshown_ids = [*self._unshown_ids[-3:], reply.id] if reply.id else self._unshown_ids
 
+    async def patiently(self, work: Awaitable[T]) -> T:
+        """Keep the client from giving up while it waits for `work`."""
+        self._remind_later()
+        try:
+            return await work
+        finally:
+            self._reminder.set(NEVER)
+
+    def _remind(self) -> None:
+        self._connection.keep_alive(self.name)
+        self._remind_later()
+
+    def _remind_later(self) -> None:
+        self._reminder.set(
+            self._reminder.clock() + self._connection.lifecycle.config.settings.keepalive_seconds
+        )
+
     async def _work(self) -> None:
         try:
             while True:
@@ -121,9 +145,13 @@ class Lane:
         except Exception as error:
             faults.survived("request", error)
             await self._connection.client.close(code=WSCloseCode.INTERNAL_ERROR)
+        finally:
+            self._reminder.close()
+            self.inbox.alarm.close()
 
     async def _next(self) -> None:
-        await self._send_other_frames()
+        if self._waiting:
+            await self._send_other_frames()
         steering, request, until = self._connection.steering, next(iter(self._waiting), None), None
         # A proxy that is stopping begins nothing new. The client sends it again on its next connection.
         if isinstance(request, Queued) and not (
@@ -134,11 +162,11 @@ class Lane:
                 await self._respond(request)
                 return self._connection.ticket.adjust(-len(request.sent.body.data))
             # The provider is about to begin a response by itself, which must not be taken for this one's.
-            until = asyncio.get_running_loop().time() + _SUCCESSOR_SECONDS
+            until = self._reminder.clock() + _SUCCESSOR_SECONDS
         if frame := await self._receive(until):
             if not await self._follow_successor(frame):
                 await self._connection.outlet.send(frame[1])
-        elif until and until <= asyncio.get_running_loop().time():
+        elif until and until <= self._reminder.clock():
             steering.applied(self._last_id)
 
     async def _send_other_frames(self) -> None:
@@ -225,7 +253,7 @@ class Lane:
         with tracing.span("SERVER", connection.caller.received) as span:
             try:
                 beginning = exchange.adopt(arrival) if begun else exchange.begin(arrival)
-                step = await connection.patiently(self.name, beginning)
+                step = await self.patiently(beginning)
                 step = await self._driver.drive(step, exchange, transport, visit)
                 shown_id = self._shown(step)
                 if self.joined_id and isinstance(step, Attempt) and isinstance(step.editor, Joiner):

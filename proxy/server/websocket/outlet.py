@@ -37,11 +37,13 @@ class Outlet:
             return False
         return bool(self._soon or (not self._protocol.writing_paused and self._open_socket()))
 
-    def send_soon(self, frames: list[bytes]) -> None:
-        """With any others of this turn of the loop."""
-        if frames and not self._soon:
+    def send_soon(self, frames: list[bytes], *, is_last: bool) -> None:
+        """With the others of this turn of the loop, unless no more are to be expected."""
+        if frames and not (self._soon or is_last):
             self._loop.call_soon(self.flush)
         self._soon += frames
+        if is_last:
+            self.flush()
 
     def send_framed(self, frames: bytes) -> bool:
         """False, with nothing sent, if that takes a wait."""

@@ -207,7 +207,7 @@ class _Session:
                         if event is DELTA:
                             frames += await waiting_deltas(connection.upstream)
                             if connection.outlet.has_room_for(frames) and lane.inbox.lets_deltas_by():
-                                connection.outlet.send_soon(frames)
+                                connection.outlet.send_soon(frames, is_last=True)
                                 continue
                         if lane.inbox.put(event, frames):
                             await lane.inbox.handled.wait()

@@ -54,7 +54,7 @@ class Steering:
         return bool(self._submitted.get(target) or self._accepted.get(target))
 
     def queued(self, target: str) -> bytes:
-        return wire.join(self._accepted.get(target, {}).values())
+        return wire.join(self._accepted[target].values()) if target in self._accepted else b""
 
     def expects_successor(self, target: str) -> bool:
         return bool(self._accepted.get(target)) and target not in self._awaiting_client

@@ -10,10 +10,10 @@ from proxy.exchange.ports import Head, PassOn, Transport
 from proxy.exchange.silence import timed_out
 from proxy.responses.amend import events_of
 from proxy.responses.errors import Refusal
-from proxy.responses.reply import Reply
+from proxy.responses.reply import Event, Reply, read_event
 from proxy.responses.wire import Json
 from proxy.server.websocket.connection import Connection
-from proxy.server.websocket.inbox import Inbox
+from proxy.server.websocket.inbox import DELTA, Inbox
 
 T = TypeVar("T")
 _FRAMES = Head(framing="frames")
@@ -34,6 +34,8 @@ class Line(Protocol):
 
     def attempt_ended(self, reply: Reply) -> None: ...
 
+    async def patiently(self, work: Awaitable[T]) -> T: ...
+
 
 class _Frames:
     head = _FRAMES
@@ -52,6 +54,10 @@ class _Frames:
             self._line.inbox.pass_on = None
         self.has_ended = frame is None
         return frame or b""
+
+    def event_of(self, piece: bytes) -> Event:
+        event, data = self._line.inbox.taken
+        return event if data is piece and event is not DELTA else read_event(piece)
 
     def waiting_deltas(self) -> list[bytes]:
         return self._line.inbox.take_deltas()
@@ -89,9 +95,7 @@ class FrameTransport(Transport):
         outlet = self._connection.outlet
         if not outlet.has_room_for(pieces):
             return await outlet.send(*pieces)
-        outlet.send_soon(pieces)
-        if is_last:
-            outlet.flush()
+        outlet.send_soon(pieces, is_last=is_last or not self._line.inbox.frames)
 
     def takes_at_once(self, pieces: list[bytes]) -> bool:
         return self._connection.outlet.has_room_for(pieces)
@@ -106,4 +110,4 @@ class FrameTransport(Transport):
             await self._connection.tell(self._line.name, event)
 
     def patiently(self, work: Awaitable[T]) -> Awaitable[T]:
-        return self._connection.patiently(self._line.name, work)
+        return self._line.patiently(work)

@@ -40,6 +40,7 @@ class SqliteBackend:
         self._used_records: set[str] = set()
         self._company: Company | None = None
         self._others_wrote = False  # since the company was last counted
+        self._log_time: int | None = None
 
     @property
     def has_company(self) -> bool:
@@ -49,7 +50,7 @@ class SqliteBackend:
         if self._company is None:
             return
         # Version 0.1.0 does not announce itself, and is known only by its writing.
-        if await self._run(Tables.was_written_by_others):
+        if (self._has_log_changed() or may_have_left) and await self._run(Tables.was_written_by_others):
             self._company.notice()
             self._others_wrote = True
         if may_have_left:
@@ -57,6 +58,13 @@ class SqliteBackend:
                 with contextlib.suppress(BlockingIOError), self._turn(fcntl.LOCK_NB):
                     self._company.recount()
             self._others_wrote = False
+
+    def _has_log_changed(self) -> bool:
+        """Since the last call. An idle proxy then wakes no thread."""
+        before, self._log_time = self._log_time, None
+        with contextlib.suppress(OSError):
+            self._log_time = os.stat(f"{self._path}-wal").st_mtime_ns
+        return self._log_time is None or self._log_time != before
 
     async def connect(self) -> None:
         if not self._tables:
