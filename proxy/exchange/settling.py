@@ -49,7 +49,7 @@ class Settler:
         return (
             reply.was_accepted
             and not managed.hops
-            and Recorder.of(self.chains, request).stores_nothing
+            and Recorder.of(self.chains, request).is_quick(managed.plan.position, reply.output)
             and self.learner.is_routine(request.turn, managed.plan, reply)
             and not self.jobs.underway(request.turn, managed.plan.position)
         )

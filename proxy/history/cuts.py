@@ -66,13 +66,12 @@ def unanswered(items: list[Item], pairs: list[tuple[int, int]]) -> list[int]:
 def cut_points(items: list[Item]) -> list[int]:
     """Every count of items after which no call is open and no reasoning lacks its follower."""
     pairs = partners(items)
-    spans = [(first, later) for first, later in pairs if not items[first].is_async]
-    spans += [(index, len(items)) for index in _awaiting_results(items, pairs)]
     changes = [0] * (len(items) + 2)
-    for first, later in spans:
-        changes[first + 1] += 1
-        changes[later + 1] -= 1
-    neighbours = pairwise([None, *(item.kind for item in items), None])
+    for first, later in [*pairs, *((index, len(items)) for index in _awaiting_results(items, pairs))]:
+        if not items[first].is_async:
+            changes[first + 1] += 1
+            changes[later + 1] -= 1
+    neighbours = pairwise([None, *[item.kind for item in items], None])
     places = enumerate(zip(accumulate(changes), neighbours, strict=False))
     return [at for at, (depth, pair) in places if not depth and pair not in _JOINED]
 

@@ -75,6 +75,10 @@ class Chains:
             link = parent
         return Chain(head, None)
 
+    def only_queues(self, content_bytes: int) -> bool:
+        """Whether `record` returns at once, for a provider's response that no client has chained to."""
+        return content_bytes < _INLINE_BYTES // 2 and not self._vault.backend.has_company
+
     async def record(self, tenant: str, owner: str, link: Link, *, is_chained: bool = False) -> None:
         """`is_chained`: the client relies on our copy. Most resend their history, and need not wait."""
         key = _key(tenant, link.id)

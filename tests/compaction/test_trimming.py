@@ -189,3 +189,16 @@ async def test_a_summary_that_pays_is_made_in_the_background_and_spares_ten_call
     assert (await rig.reports())[-1]["reason"] == "economy" and "summary" in labels(rig.sent)
     assert results(rig.sent)[-10:] == [words(2500)] * 10
     assert not await rig.metric("stall_seconds_count") and provider.cache_breaks() == await rig.compactions()
+
+
+async def test_a_summary_lists_the_files_of_calls_that_trims_had_shortened(provider, begin):
+    patch = f"*** Begin Patch\n+{words(400)}\n*** Add File: src/early.py\n+{words(400)}\n*** End Patch"
+    outputs = iter([[function_call("read", path="src/first.py")], [function_call("apply", input=patch)]])
+    provider.reply = lambda call: next(outputs, None) or [function_call("read", step=len(call.input))]
+    rig, agent = await begin()
+    await agent.run(70)
+    assert await rig.compactions(strategy="trim") >= 2 and "src/early.py" not in dumped(rig.sent)
+
+    await agent.step({"x-compaction": "now"})
+    summary = text_of(rig.sent[labels(rig.sent).index("summary")])
+    assert 'written "src/early.py"' in summary and 'read "src/first.py"' in summary

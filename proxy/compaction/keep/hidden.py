@@ -2,12 +2,15 @@
 
 from itertools import chain, repeat
 
+from msgspec.structs import replace
+
 from proxy.compaction.records import Checkpoint
 from proxy.compaction.when.measure import Hidden
 from proxy.history.handles import handles_of
 from proxy.history.item import Item
 from proxy.history.outline import History
 from proxy.responses import wire
+from proxy.responses.items import Kind
 
 
 def replacement_of(
@@ -24,6 +27,17 @@ def replacement_of(
             items.append(item := Item.read(raw, wrappers))
         item.handle, item.is_whole = abs(origin), origin >= 0
     return items
+
+
+def with_whole_calls(items: list[Item], history: History) -> list[Item]:
+    """For reading alone: a call that was shortened has its own bytes again, but not its size."""
+    indexes = {handle: index for index, handle in enumerate(handles_of(history)) if handle} if items else {}
+    return [
+        replace(item, raw=history.body.item(indexes[item.handle]))
+        if item.kind is Kind.CALL and not item.is_whole and item.handle in indexes
+        else item
+        for item in items
+    ]
 
 
 def origins_of(items: list[Item]) -> tuple[int, ...]:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -23,6 +22,7 @@ _CALL, _RESULT = Kind.CALL, Kind.RESULT
 _LONG_ARGUMENT_CHARACTERS = 300
 _PREVIEW_CHARACTERS = 40
 _PREVIEW_LINES = 40  # searched for one that says something
+_LINE_CHARACTERS = 1000
 _MAX_DEPTH = 20
 
 _TEXT_FIELDS = frozenset(
@@ -35,7 +35,6 @@ _BOILERPLATE = re.compile(
     r"(?:Command|Chunk ID|Wall time|Original token count|Total output lines):|Output:$|Exit code: 0$"
     r"|Process (?:exited with code 0$|running with)|Script completed|\*\*\* Begin Patch|</?\w+>$|```|#!/"
 )
-_LINE = re.compile(r"(.{0,1000}).*\n?")
 _LINE_NUMBER = re.compile(r"^L?\d+(?:\t|[:|→] ?)\s*")
 _WORD = re.compile(r"\w\w")
 
@@ -95,8 +94,10 @@ def _preview(text: str) -> str:
     """Quoted and escaped, so that it reads as data and can close nothing."""
     if text.startswith('{"output":'):  # A shell's result, wrapped with its exit code.
         text = as_text(wire.load_object(text.encode(errors="replace")).get("output")) or text
-    for whole in islice(_LINE.finditer(text), _PREVIEW_LINES):
-        line = whole[1].strip()
+    start = 0
+    for _ in range(_PREVIEW_LINES):
+        end = text.find("\n", start) + 1 or len(text)
+        line, start = text[start : min(end, start + _LINE_CHARACTERS)].strip(), end
         line = " ".join((line[number.end() :] if (number := _LINE_NUMBER.match(line)) else line).split())
         if _WORD.search(line) and not _BOILERPLATE.match(line):
             if len(line) > _PREVIEW_CHARACTERS:
@@ -105,6 +106,8 @@ def _preview(text: str) -> str:
             line = line if line.isprintable() else "".join(filter(str.isprintable, line))
             quoted = wire.dumps(line).decode()
             return " " + quoted.replace("<", "\\u003c").replace(">", "\\u003e")
+        if start == len(text):
+            break
     return ""
 
 

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from proxy.compaction.keep import ledger as ledgers
 from proxy.compaction.keep.declaring import as_item, declaration_after
-from proxy.compaction.keep.hidden import items_from, replacement_of
+from proxy.compaction.keep.hidden import items_from, replacement_of, with_whole_calls
 from proxy.compaction.records import Ledger
 from proxy.compaction.when.measure import Position, count_context_fields
 from proxy.history import cuts
@@ -73,10 +75,6 @@ class Scene:
     def progress(self) -> int:
         return total(self.past[self.inherited :])
 
-    def update_ledger(self, max_paths: int) -> None:
-        """Once, from the base's. It reads every new call, so call it off the event loop."""
-        self.ledger = ledgers.updated(self.ledger, self.past[self.inherited :], max_paths)
-
     def scale_to(self, measured: int, ours: int) -> None:
         self.scale = min(_MAX_SCALE, max(1 / _MAX_SCALE, measured / max(1, ours)))
 
@@ -97,7 +95,7 @@ def read_scene(
     """Tokenizes, so call it off the event loop. `is_afresh`: from the client's items alone.
 
     The last `unsettled` items may yet change, so the cut comes before them unless they are too large.
-    With no `ledger_paths`, updating the ledger is left to the caller.
+    With no `ledger_paths`, as for a trim, reading for the ledger is left to a later compaction.
     """
     base, hidden = (None, ()) if is_afresh else (position.checkpoint, position.hidden)
     start = position.covered if base else history.outline.leading
@@ -119,16 +117,25 @@ def read_scene(
     cut = _find_cut(items, earliest, len(items) - unsettled)
     if unsettled and (cut == earliest or total(items[cut:]) > most_unsettled_tokens):
         cut = _find_cut(items, earliest, len(items))
-    ledger = base.ledger if base else Ledger()
+    ledger = _ledger_after(base.ledger if base else Ledger(), items[:cut], inherited, history, ledger_paths)
     covered = len(history) - (len(items) - cut)
     scene = Scene(leading, items[:cut], items[cut:], covered, inherited, fixed, 1.0, ledger, wrappers)
-    if ledger_paths is not None:
-        scene.update_ledger(ledger_paths)
     scene.declared, scene.declaration = declared, declaration_after(base) if can_recall else b""
     scene.declaring = Item.read(as_item(scene.declaration)).tokens if can_recall else 0
     if measured:
         scene.scale_to(measured, fixed + scene.size)
     return scene
+
+
+def _ledger_after(
+    old: Ledger, past: list[Item], inherited: int, history: History, paths: int | None
+) -> Ledger:
+    if paths is None:
+        first = next((item.handle for item in past[inherited:] if item.handle), 0)
+        return replace(old, unread_from=old.unread_from or first)
+    start = next((at for at in range(inherited) if past[at].handle >= old.unread_from > 0), inherited)
+    unread = with_whole_calls(past[start:inherited], history) + past[inherited:]
+    return ledgers.updated(replace(old, unread_from=0), unread, paths)
 
 
 def _size_the_unseen(items: list[Item], size_of: Callable[[str], int | None], measured: int) -> None:

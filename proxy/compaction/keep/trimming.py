@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from proxy.compaction.keep import pointers
 from proxy.compaction.keep.in_use import still_in_use
-from proxy.compaction.when.rent import RECENT_CALLS, RECENT_TOKENS
+from proxy.compaction.when.rent import RECENT_CALLS, RECENT_TOKENS, SHORT_TOKENS
 from proxy.history.cuts import cut_points, partners
 from proxy.history.item import Item
 from proxy.history.sampling import AlikeTexts
@@ -41,13 +41,13 @@ def draft(items: list[Item], is_instruction: Callable[[Item], bool], care: float
     calls = {later: first for first, later in partners(items) if items[first].key == items[later].key}
     recent = _recent(items, ages, recent_calls, round(RECENT_TOKENS * care))
     recent.update(_newest_batch(items, seen) if seen else ())
-    newest_calls = {item.name: index for index, item in enumerate(items) if item.kind is Kind.CALL}
+    newest_calls = {item.name: at for at, item in enumerate(items) if item.name and item.kind is Kind.CALL}
     plans = {index for name, index in newest_calls.items() if _PLAN_TOOL.search(name)}
     recalls = {later for later, first in calls.items() if items[first].name == RECALL_TOOL}
     found: dict[int, Item] = {}
     count_pointer = AlikeTexts().count
     for index, item in enumerate(items):
-        if index in recent or index in plans:
+        if item.tokens <= SHORT_TOKENS or index in recent or index in plans:
             continue
         is_hidden = index in recalls and not item.handle
         pointer = pointers.recalled_note(item) if is_hidden else pointers.set_aside(item, count_pointer)

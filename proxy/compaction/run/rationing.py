@@ -47,9 +47,10 @@ class Rations:
         anchors = await asyncio.to_thread(anchors_of, turn, scene.past)
         if position.mark:  # We have seen this branch grow.
             has_predecessor = bool(scene.inherited) or not position.checkpoint
-        else:  # It builds on a checkpoint, unless a later one was made and no longer matches.
+        elif has_predecessor := bool(scene.inherited):
+            # It builds on a checkpoint, unless a later one was made and no longer matches.
             since = await asyncio.to_thread(anchors_of, turn, scene.past[scene.inherited :])
-            has_predecessor = bool(scene.inherited) and not self._redos.knows(since)
+            has_predecessor = not self._redos.knows(since)
         draws = self._redos.follow(anchors)
         is_progress = compaction.cause.reason == ECONOMY or scene.progress >= compaction.budgets.room // 10
         if has_predecessor and is_progress:

@@ -87,7 +87,7 @@ class Stage:
             unsettled=0 if settled is None else len(turn.history) - settled,
             most_unsettled_tokens=plan.limits.limit * 2 // 5,
             wrappers=self._wrappers,
-            ledger_paths=None if cause.trims else turn.policy.ledger_paths,  # Many trims are declined.
+            ledger_paths=None if cause.trims else turn.policy.ledger_paths,
             can_recall=offer is not None,
             size_of=partial(self._matcher.size_of, turn),
         )

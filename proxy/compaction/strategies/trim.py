@@ -18,7 +18,6 @@ def trimmed(compaction: Compaction, now: Situation) -> Draft | None:
     items = scene.past + scene.fresh
     if not (trim := trim_if_it_pays(now, items, every_instruction(items).__contains__)):
         return None
-    scene.update_ledger(compaction.turn.policy.ledger_paths)
     compaction.report.why = trim.why
     draft = Draft(TRIM.name, trim.items, tally=trim.tally)
     draft.cut_before(scene.fresh)

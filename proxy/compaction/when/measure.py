@@ -179,11 +179,12 @@ def count_request(history: History, position: Position, size_of: Callable[[str],
     visible = 0
     unmeasured = has_unknown_reference = False
     history.sample_sizes(position.marked if mark else position.covered)
+    kinds, reasoning = history.outline.kinds, Kind.REASONING
     for index in indexes:
         size = history.size(index)
         known = size_of(as_text(history.value(index).get("id"))) if size.unmeasured else None
         tokens += size.tokens + (known or 0)
-        visible += size.tokens - size.hidden if history.outline.kinds[index] != Kind.REASONING else 0
+        visible += size.tokens - size.hidden if kinds[index] != reasoning else 0
         if size.unmeasured and known is None:
             unmeasured = True
             has_unknown_reference |= not size.hidden

@@ -33,12 +33,17 @@ class Recorder(Struct):
         is_private = not self.resolved.is_stored or self.resolved.previous_id in (self.local or ())
         return self.turn.policy.record and not is_private
 
-    @property
-    def stores_nothing(self) -> bool:
-        resolved = self.resolved
-        if self.may_store_content or resolved.conversation_id:
+    def is_quick(self, position: Position, output: list[Json]) -> bool:
+        """Whether `record` will wait for nothing."""
+        resolved, history, last = self.resolved, self.turn.history, position.last
+        if resolved.conversation_id:
             return False
-        return self.local is not None or not (resolved.previous_id or resolved.is_stored)
+        if not self.may_store_content:
+            return self.local is not None or not (resolved.previous_id or resolved.is_stored)
+        if resolved.previous_id or not (last and last.recorded_as and position.marked == last.count):
+            return False
+        size = history.context_bytes() + len(history.body.run(position.marked)) + len(wire.dumps(output))
+        return not history.asks_for_compaction and self.chains.only_queues(size)
 
     async def record(self, link: Link, position: Position | None, output: list[Json]) -> None:
         """`link` holds all but the content."""
