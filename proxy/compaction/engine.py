@@ -41,11 +41,11 @@ class Engine:
         plan = await self._with_cut(turn, await self._matcher.match(turn))
         if not plan.position.last:
             self._rivals.new_branch(turn)
-        # An older mark may match although the newest checkpoint no longer does.
+        # An older mark and checkpoint may match although the newest, or its hidden steps, no longer do.
         is_large = plan.cut or plan.at_most >= plan.limits.limit
-        may_lack_hidden_steps = plan.position.offer and plan.position.marked
+        may_be_behind = plan.checkpoint and plan.position.marked
         if (
-            (is_large or may_lack_hidden_steps)
+            (is_large or may_be_behind)
             and not plan.position.follows_its_mark(turn.history)
             and await self._matcher.follow(turn, plan.position.found)
         ):

@@ -115,7 +115,8 @@ class Matcher:
         return position
 
     async def _variant(self, of: Checkpoint, how: str, make: Callable[[], Checkpoint]) -> Checkpoint:
-        key = f"{of.id} {of.fingerprint.hex()} {how}"
+        # A copy that was moved while the store failed may since have given way to another replica's.
+        key = f"{of.id} {of.fingerprint.hex()} {hash(of.replacement)} {how}"
         if not (variant := self._variants.get(key)):
             variant = self._variants[key] = await asyncio.to_thread(make)
         return variant

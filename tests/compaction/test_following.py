@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from proxy.compaction.following import Follower
+from proxy.compaction.matching import Matcher
 from proxy.compaction.policy import Policy
 from proxy.compaction.ports import Found
 from proxy.compaction.when.measure import Position
@@ -45,3 +46,11 @@ def test_a_mark_that_ends_in_the_models_words_is_followed_by_one_response_and_no
         for count in (4, 6)
     ]
     assert follows == [True, False]
+
+
+async def test_a_variant_follows_the_copy_that_won_its_slot():
+    """A checkpoint that two replicas moved during an outage has one id and two replacements."""
+    matcher = Matcher(None, None, None, None, (), 60)
+    for text in (b"ours", b"theirs"):
+        copy = replace(checkpoint(2, "one"), replacement=text)
+        assert (await matcher._variant(copy, "plain", lambda made=copy: made)).replacement == text

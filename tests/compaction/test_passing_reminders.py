@@ -1,4 +1,4 @@
-"""A client that takes its reminder off again while a summary of the history with it is being made."""
+"""A client that takes its reminder off again, while a summary is being made or between two replicas."""
 
 import asyncio
 
@@ -66,3 +66,21 @@ async def test_a_summary_that_was_overtaken_does_not_take_the_branch_from_the_ne
     agent.history[4]["output"] = "[Cleared]"
     assert (await reminding(agent)).action == "reused"
     assert handoffs(newer) and rig.sent[: len(newer)] == newer
+
+
+async def test_a_replica_that_last_saw_the_branch_under_an_older_checkpoint_finds_the_newest(start, tmp_path):
+    store = str(tmp_path / "shared.db")
+    first, second = await start(store=store), await start(store=store)
+    agent = first.agent(tokens=300)
+    await agent.run(6)
+    assert (await agent.step({"x-compaction": "now"})).action == "compacted"
+
+    agent.url = second.url
+    await agent.run(6)
+    agent.headers = {"x-compaction": "now"}
+    assert (await reminding(agent)).action == "compacted"
+    newest = handoffs(second.sent)
+
+    agent.url, agent.headers = first.url, None
+    await agent.step()
+    assert handoffs(first.sent) == newest
