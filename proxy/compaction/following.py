@@ -97,12 +97,10 @@ class Follower:
     async def _move(self, turn: Turn, trail: Trail, change: Comparison, found: Found) -> bool:
         store, scope, history = self._store, turn.scope, turn.history
         floor = history.count_at(found.active[0].fingerprint) if found.active else 0
-        old = await store.find(scope, trail.prints[: change.same * SIZE])
-        # If it was compacted as it stands, it is another branch. But a fork may have moved ours there.
-        if change.indexes[min(change.lost) - 1] < floor and found.active[0].id not in {
-            c.id for c in old.active
-        }:
+        # If it was compacted as it stands, it is another branch. One that a fork moved there was not.
+        if change.indexes[min(change.lost) - 1] < floor and not found.active[0].was_moved:
             return False
+        old = await store.find(scope, trail.prints[: change.same * SIZE])
         known = _places(found)
 
         async def news(checkpoints: list[Checkpoint], least: int) -> list[Checkpoint]:

@@ -98,6 +98,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     # Set if this holds hidden steps. It then covers no history, but the response that follows `fingerprint`:
     # for each item that the client was shown, its id and a digest of what it says.
     shown: tuple[tuple[str, bytes], ...] = ()
+    was_moved: bool = False  # It was made for a history that has since lost output.
     asks_rebuild: bool = False  # This replaces nothing. It asks for `base_id` to be made again.
 
     @property

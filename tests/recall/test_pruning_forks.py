@@ -125,3 +125,20 @@ async def test_a_client_that_drops_ids_has_no_more_trails_stored_for_forks(start
     for _ in range(40):  # Each is a retry, which may have discarded the last witness.
         await post(rig.url, headers=PARENT, **request)
     assert await rig.metric("store_seconds_count", operation="write") - writes < 40
+
+
+async def test_a_branch_keeps_its_newer_checkpoint_when_a_fork_has_moved_an_older_one(start, provider):
+    rig = await start()
+    async with Client(rig, "plain") as client:
+        client.headers = PARENT
+        await client.forget()
+        forks = copy.deepcopy(client.request())
+        await client.work_until(2)
+        newer = handoffs(rig.sent)
+
+        for history in (forks["input"], client.history):
+            next(item for item in history if "output" in item)["output"] = "[Cleared]"
+        await post(rig.url, headers=FORK, **forks)
+        assert handoffs(rig.sent) not in ([], newer)
+        await client.step()
+    assert handoffs(rig.sent) == newer and len(provider.side_calls) == 2

@@ -30,6 +30,7 @@ def moved(checkpoint: Checkpoint, trail: Trail, found: Comparison, history: Hist
         checkpoint,
         fingerprint=history.fingerprint(covered),
         covered=covered,
+        was_moved=True,
         replacement=head + rest,
         declared_at=len(head),
         tokens_saved=checkpoint.tokens_saved - gone,
