@@ -1,5 +1,6 @@
 """Checkpoints, marks and learned facts: in the store, with memory in front of it and in place of it."""
 
+import asyncio
 from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from proxy.store.vault import Unavailable, Vault
 _MAX_MARKS = 50_000
 _INLINE_BYTES = 256 << 10
 _FACT_SECONDS = 60
+_WRITES_AT_ONCE = 16  # which leaves most connections to requests
 _LIKELIEST_WITNESSES = 32  # are asked for first, since each older one may bring a whole trail
 
 Place = tuple[bytes, str]  # a fingerprint, and the name of a slot there
@@ -159,16 +161,26 @@ class Checkpoints:
         for scope, mark in marks.items():
             key = _mark_key(scope)
             self._vault.write_later(Record(key, self._vault.seal(mark, key), scope.conversation))
-        for entry in list(self._unsaved.values()):
-            for name in sorted(entry.unsaved):
-                if name in entry.unsaved:
-                    await self._put(entry.scope, name, entry.slots[name], patient=True)
+        # Replicas disagree until the backlog is written. One goes first, because many failures at once
+        # would give up a full store, which can still be read.
+        backlog = list(self._unsaved.values())
+        if backlog:
+            await self._write_unsaved(backlog[0])
+        for start in range(1, len(backlog), _WRITES_AT_ONCE):
+            writes = map(self._write_unsaved, backlog[start : start + _WRITES_AT_ONCE])
+            for error in filter(None, await asyncio.gather(*writes, return_exceptions=True)):
+                raise error
 
     def forget(self, owner_prefix: str) -> None:
         for entry in [e for e in self._entries.values() if e.scope.conversation.startswith(owner_prefix)]:
             self._drop(entry)
         for scope in [s for s in self._unsaved_marks if s.conversation.startswith(owner_prefix)]:
             del self._unsaved_marks[scope]
+
+    async def _write_unsaved(self, entry: _Entry) -> None:
+        for name in sorted(entry.unsaved):
+            if name in entry.unsaved:
+                await self._put(entry.scope, name, entry.slots[name], patient=True)
 
     async def _read(
         self,

@@ -8,6 +8,7 @@ import pytest
 
 from proxy.store.backend import StoreError
 from proxy.store.store import Store
+from proxy.store.vault import Unavailable
 from tests.standin import Provider
 from tests.standin.items import assistant_message
 from tests.store.contract import save
@@ -224,6 +225,26 @@ async def test_a_full_store_still_serves_what_it_has(site):
     await site.server.command("CONFIG", "SET", "maxmemory", 0)
     await eventually(lambda: has_settled(store))
     assert await active_ids(await site.replica(), 9) == ["later"]
+
+
+async def test_a_backlog_is_written_many_at_a_time_but_only_to_a_store_that_takes_the_first(site):
+    async with Wire(site.server.nodes[0].port) as wire:
+        store = Store(wire.url, secret=SECRET, seconds=10)
+        await store.open()
+        await site.server.command("CONFIG", "SET", "maxmemory", 1)
+        for number in range(40):
+            await save(store, 3, f"c{number}", scope(number))
+        await store.vault.connect()
+        with pytest.raises(Unavailable):
+            await store.checkpoints.flush()
+        assert store.vault.is_up, "a full store can still be read"
+        wire.delay = 0.05
+        await site.server.command("CONFIG", "SET", "maxmemory", 0)
+        await eventually(lambda: has_settled(store))
+        await store.close()
+    assert wire.most_under_way >= 8
+    other = await site.replica()
+    assert [await active_ids(other, 3, scope(n)) for n in range(40)] == [[f"c{n}"] for n in range(40)]
 
 
 async def test_eviction_at_the_size_cap_spares_the_keys_that_open_the_store(tmp_path):

@@ -113,8 +113,8 @@ class Replica(ProxyProcess):
         # On a busy machine a store can time out unasked, and the log leaves out repeats.
         before, self._store_faults = self._store_faults, float((_STORE_FAULTS.findall(text) or [0])[0])
         gauges = {name: float(value) for name, value in _GAUGE.findall(text)}
-        # One that has given the store up counts no more faults.
-        if self._store_faults > before or gauges.get("store_up") == 0:
+        # One that has given the store up counts no more faults, nor does one that is writing its backlog.
+        if self._store_faults > before or gauges.get("store_up") == 0 or gauges.get("unsaved_checkpoints"):
             self._deployment.store_troubles.add(_SETTLING_SECONDS)
         return gauges
 

@@ -9,6 +9,7 @@ class Wire:
 
     def __init__(self, port):
         self.sends, self.delay, self._port = 0, 0, port
+        self.under_way = self.most_under_way = 0
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._connect, "127.0.0.1")
@@ -26,5 +27,8 @@ class Wire:
         with contextlib.suppress(ConnectionError), contextlib.closing(writer):
             while data := await reader.read(1 << 20):
                 self.sends += is_outward
+                self.under_way += is_outward
+                self.most_under_way = max(self.most_under_way, self.under_way)
                 await asyncio.sleep(self.delay if is_outward else 0)
+                self.under_way -= is_outward
                 writer.write(data)
