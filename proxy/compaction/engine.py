@@ -43,7 +43,7 @@ class Engine:
             self._rivals.new_branch(turn)
         # An older mark and checkpoint may match although the newest, or its hidden steps, no longer do.
         is_large = plan.cut or plan.at_most >= plan.limits.limit
-        may_be_behind = plan.checkpoint and plan.position.marked
+        may_be_behind = (plan.checkpoint or plan.position.found.is_overtaken) and plan.position.marked
         if (
             (is_large or may_be_behind)
             and not plan.position.follows_its_mark(turn.history)

@@ -91,6 +91,7 @@ class Found(Struct):
     rebuilds: list[Checkpoint] = field(default_factory=list)  # asked for by an operator
     leases: list[str] = field(default_factory=list)  # their holders
     mark: Mark | None = None
+    is_overtaken: bool = False  # The conversation has a later mark, which is not along this history.
     beside: bytes | None = None  # the record that was asked for too: empty if absent, None with no answer
 
     def is_of(self, scope: Scope) -> bool:

@@ -85,6 +85,9 @@ class Checkpoints:
         if stored and (not mark or prints.rfind(stored.fingerprint) > prints.rfind(mark.fingerprint)):
             mark = stored
         found = _found(usable, leases, prints, mark)
+        found.is_overtaken = bool(
+            stored and mark and stored.time > mark.time and stored.fingerprint not in prints
+        )
         found.beside = other or b""
         return found
 

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from proxy.store.vault import FLUSH_SECONDS
 from tests.compaction.rig import Gate, handoffs
 from tests.standin.replies import summary_reply
 from tests.support.agent import words
@@ -83,4 +84,22 @@ async def test_a_replica_that_last_saw_the_branch_under_an_older_checkpoint_find
 
     agent.url, agent.headers = first.url, None
     await agent.step()
+    assert handoffs(first.sent) == newest
+
+
+async def test_a_replica_that_last_saw_the_branch_before_any_checkpoint_follows_a_prune(start, tmp_path):
+    store = str(tmp_path / "shared.db")
+    first, second = await start(store=store), await start(store=store)
+    agent = first.agent(tokens=300)
+    await agent.step()
+
+    agent.url = second.url
+    await agent.run(6)
+    assert (await agent.step({"x-compaction": "now"})).action == "compacted"
+    newest = handoffs(second.sent)
+    await asyncio.sleep(3 * FLUSH_SECONDS)  # Marks are written late.
+
+    next(item for item in agent.history if "output" in item)["output"] = "[Cleared]"
+    agent.url = first.url
+    assert (await agent.step()).action == "reused"
     assert handoffs(first.sent) == newest
