@@ -81,10 +81,11 @@ class Playbook:
         assert decision == expected, f"{step}\n  gave {decision}\n  not  {expected}"
         return self
 
-    def checkpoint(self, base=None, model="usual", **fields):
+    def checkpoint(self, base=None, model="usual", was_prepared=False, **fields):
         """One that covers the history so far."""
         self._made += 1
         report = Report(id=f"c{self._made}", model=model, trigger="auto", reason="", phase="", strategy="")
+        report.prepared = was_prepared
         return Checkpoint(
             format=FORMAT,
             fingerprint=self._history().fingerprint(len(self._items)),

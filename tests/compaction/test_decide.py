@@ -175,3 +175,16 @@ def test_reset_reminds_once_gives_a_last_call_and_then_cuts():
     warned = play.checkpoint(base=reminded, notices=("reminder", "fallback"))
     play >> request(7499, active=warned) << Pass()
     play >> request(7500, active=warned) << compact(CONTEXT_LIMIT)
+
+
+@pytest.mark.parametrize("underway", COMPACTING)
+def test_a_prepared_checkpoint_that_raced_a_compaction_is_not_first_sent_until_that_ends(underway):
+    play = Playbook(side_call_seconds=60)
+    play >> request(6000) << Pass()
+    ready = play.checkpoint(was_prepared=True)
+    play >> request(7000, prepared=ready) << Use(ready)
+    play >> again(2000, active=ready, underway=underway) << Wait()
+    play >> again(2000, active=ready, underway=COMPACTING_ELSEWHERE, waited=60) << Pass()
+    play >> again(2000, active=ready, underway=PREPARING_HERE) << Pass()
+    play >> again(2000, active=ready) << Pass()
+    play >> request(2500, active=ready, underway=underway) << Pass()

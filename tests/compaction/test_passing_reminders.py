@@ -5,7 +5,7 @@ import asyncio
 from proxy.store.vault import FLUSH_SECONDS
 from tests.compaction.rig import Gate, handoffs
 from tests.standin.replies import summary_reply
-from tests.support.agent import words
+from tests.support.agent import post, tool_pair, words
 
 PREPARING = {"prepare": True, "limit": 5000, "prepare_at": 0.85}
 REMINDER = "<system-reminder>Be brief.</system-reminder>"
@@ -67,6 +67,29 @@ async def test_a_summary_that_was_overtaken_does_not_take_the_branch_from_the_ne
     agent.history[4]["output"] = "[Cleared]"
     assert (await reminding(agent)).action == "reused"
     assert handoffs(newer) and rig.sent[: len(newer)] == newer
+
+
+async def test_a_retry_waits_to_see_whether_its_own_summary_or_a_forks_will_stand(provider, start):
+    rig = await start(**PREPARING)
+    agent = await about_to_prepare(provider, rig)
+    await agent.step()
+    await rig.idle()
+    assert len(provider.side_calls) == 1
+    history = [*agent.history, *tool_pair("ours", 20)]
+
+    provider.side_reply = gate = Gate(summary_reply)
+    asking = asyncio.create_task(post(rig.url, headers={"x-compaction": "now"}, input=history))
+    await gate.holds(1)
+    forks = await post(rig.url, input=[*agent.history, *tool_pair("theirs", 1200)])
+    assert forks.action == "compacted"
+    prepared = handoffs(rig.sent)
+
+    retry = asyncio.create_task(post(rig.url, input=history))
+    assert not (await asyncio.wait([retry], timeout=0.3))[0]
+    gate.open()
+    assert (await retry).action == "reused" and prepared
+    await asking
+    assert prepared in [handoffs(call.input) for call in provider.client_calls[-2:]]
 
 
 async def test_a_replica_that_last_saw_the_branch_under_an_older_checkpoint_finds_the_newest(start, tmp_path):

@@ -58,10 +58,10 @@ def decide(
     cause = demand or find_cause(turn, plan, is_due)
     if (not cause or cause.reason == CONTEXT_LIMIT) and (saving := _for_economy(turn, plan, underway)):
         return saving
-    if not cause:
-        return Pass()
     # A replica that is stuck can renew its lease for ever. Paying twice is better than a dead turn.
     is_overdue = waited >= turn.policy.side_call_seconds and not (underway and underway.is_here)
+    if not cause:
+        return Wait() if underway and not is_overdue and _is_in_doubt(plan, underway) else Pass()
     prepared = _prepared_for(turn, plan, cause)
     # A compaction under way will replace it, which would cost the prompt cache a second time.
     if prepared and (not underway or underway.ahead or is_overdue):
@@ -70,6 +70,14 @@ def decide(
         return Compact(cause, despite_leases=is_overdue)
     can_go_on = cause.reason == CONTEXT_LIMIT and plan.at_most < plan.limits.hard_cap
     return Pass() if underway.ahead and can_go_on else Wait()
+
+
+def _is_in_doubt(plan: Plan, underway: Underway) -> bool:
+    """A prepared checkpoint has come into force beside a compaction, which may have looked too soon to
+    give way. Whichever stands when that ends is the one that the branch should first be sent under."""
+    checkpoint, last = plan.checkpoint, plan.position.last
+    is_new = checkpoint and checkpoint.report.prepared and last and last.checkpoint_id != checkpoint.id
+    return bool(is_new) and not underway.ahead
 
 
 def _for_economy(turn: Turn, plan: Plan, underway: Underway | None) -> Use | Compact | None:
