@@ -32,6 +32,8 @@ class Follower:
             return
         if old and len(old.prints) > len(trail.prints) and old.prints.startswith(trail.prints):
             trail = replace(old, uncovered=(len(old.prints) - len(trail.prints)) // SIZE)
+        elif old and old.uncovered and len(old.prints) > len(trail.prints) and begun_at < math.inf:
+            trail = replace(trail, displaced=old.witness)  # It leads to hidden steps made meanwhile.
         await self._keep(turn, replace(trail, made_at=time.time()))
 
     async def keep_hidden(self, turn: Turn, steps: Checkpoint) -> None:
@@ -59,7 +61,22 @@ class Follower:
 
     async def follow(self, turn: Turn, found: Found) -> bool:
         """Returns whether the store may now have more for this history than `found`."""
-        history, own = turn.history, await self._store.trail(turn.scope)
+        own = await self._store.trail(turn.scope)
+        has_more = await self._follow_trail(turn, found, own)
+        return bool(own and own.displaced and await self._follow_displaced(turn, own.displaced)) or has_more
+
+    async def _follow_displaced(self, turn: Turn, witness: str) -> bool:
+        history, policy = turn.history, turn.policy
+        if not (trail := await self._store.witnessed_trail(turn.scope, [witness])):
+            return False
+        change = await asyncio.to_thread(compare, trail, history, follows_pruning=policy.follow_pruning)
+        if not change.lost or not await turn.provider.accepts_credential(turn.model):
+            return False
+        found = await self._store.find(turn.scope, history.outline.prints)
+        return await self._move(turn, trail, change, found)
+
+    async def _follow_trail(self, turn: Turn, found: Found, own: Trail | None) -> bool:
+        history = turn.history
         if not (trail := own or await self._parents_trail(turn, found)):
             return False
         if history.count_at(trail.prints[-SIZE:]):

@@ -159,6 +159,7 @@ class Trail(Struct, frozen=True, kw_only=True, gc=False):
     uncovered: int = 0  # so many of the last items lie past the checkpoint, on the way to hidden steps
     made_at: float = 0  # when its checkpoint was stored
     witness: str = ""  # under which forks find it, or one that leads to the same checkpoints
+    displaced: str = ""  # the witness of a later history's trail, whose place this one took
 
     @property
     def covered(self) -> int:
