@@ -19,6 +19,12 @@ async def reminding(agent):
     return answer
 
 
+async def mark_is_written(rig):
+    """Marks are written late, and the store keeps whichever comes last."""
+    await rig.idle()
+    await asyncio.sleep(3 * FLUSH_SECONDS)
+
+
 async def about_to_prepare(provider, rig):
     agent = rig.agent(tokens=300)
     await agent.step()
@@ -115,12 +121,13 @@ async def test_a_replica_that_last_saw_the_branch_before_any_checkpoint_follows_
     first, second = await start(store=store), await start(store=store)
     agent = first.agent(tokens=300)
     await agent.step()
+    await mark_is_written(first)
 
     agent.url = second.url
     await agent.run(6)
     assert (await agent.step({"x-compaction": "now"})).action == "compacted"
     newest = handoffs(second.sent)
-    await asyncio.sleep(3 * FLUSH_SECONDS)  # Marks are written late.
+    await mark_is_written(second)
 
     next(item for item in agent.history if "output" in item)["output"] = "[Cleared]"
     agent.url = first.url
