@@ -106,6 +106,15 @@ class Gate:
                 await asyncio.sleep(0.005)
 
 
+async def reminding(agent):
+    """A step whose last result ends in a reminder, which is then taken off."""
+    result = agent.new[-1]
+    result["output"] += (reminder := "<system-reminder>Be brief.</system-reminder>")
+    answer = await agent.step()
+    result["output"] = result["output"].removesuffix(reminder)
+    return answer
+
+
 def developer(text):
     return {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": text}]}
 

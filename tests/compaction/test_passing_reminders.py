@@ -3,20 +3,11 @@
 import asyncio
 
 from proxy.store.vault import FLUSH_SECONDS
-from tests.compaction.rig import Gate, handoffs
+from tests.compaction.rig import Gate, handoffs, reminding
 from tests.standin.replies import summary_reply
 from tests.support.agent import post, tool_pair, words
 
 PREPARING = {"prepare": True, "limit": 5000, "prepare_at": 0.85}
-REMINDER = "<system-reminder>Be brief.</system-reminder>"
-
-
-async def reminding(agent):
-    result = agent.new[-1]
-    result["output"] += REMINDER
-    answer = await agent.step()
-    result["output"] = result["output"].removesuffix(REMINDER)
-    return answer
 
 
 async def mark_is_written(rig):
@@ -95,7 +86,7 @@ async def test_a_retry_waits_to_see_whether_its_own_summary_or_a_forks_will_stan
     gate.open()
     assert (await retry).action == "reused" and prepared
     await asking
-    assert prepared in [handoffs(call.input) for call in provider.client_calls[-2:]]
+    assert [handoffs(call.input) for call in provider.client_calls[-2:]] == [prepared, prepared]
 
 
 async def test_a_replica_that_last_saw_the_branch_under_an_older_checkpoint_finds_the_newest(start, tmp_path):

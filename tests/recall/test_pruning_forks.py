@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from proxy.compaction.when.lineage import SEARCHED_ITEMS
-from tests.compaction.rig import Gate, handoffs
+from tests.compaction.rig import Gate, handoffs, reminding
 from tests.recall.client import Client
 from tests.recall.model import recall, recalled
 from tests.standin.items import assistant_message, function_call
@@ -148,26 +148,20 @@ async def test_a_branch_keeps_its_newer_checkpoint_when_a_fork_has_moved_an_olde
 async def test_hidden_steps_outlive_a_summary_that_was_being_prepared_when_they_were_made(
     start, provider, model
 ):
-    async def step_with_a_reminder():
-        result = client.new[-1]
-        result["output"] += (reminder := "<system-reminder>Be brief.</system-reminder>")
-        await client.step()
-        result["output"] = result["output"].removesuffix(reminder)
-
     rig = await start(prepare=True, limit=8000, prepare_at=0.7)
     async with Client(rig, "plain") as client:
         client.headers = PARENT
         await client.forget()
         provider.side_reply = gate = Gate(summary_reply)
         while not await rig.metric("compactions_running"):
-            await step_with_a_reminder()
+            await reminding(client)
         await gate.holds(1)
         model.then([recall()], [function_call("read")])
-        await step_with_a_reminder()
+        await reminding(client)
         gate.open()
         await rig.idle()
 
-        await step_with_a_reminder()
+        await reminding(client)
         assert len(recalled(provider.client_calls[-1])) == 1
         await client.work_until(2)
     assert len(provider.side_calls) == 2
