@@ -56,6 +56,7 @@ def scoped_key(scope: Scope, name: str) -> str:
 
 class Backend(Protocol):
     shared: bool  # over a network, so it may be slow or down
+    has_stranger: bool  # a process that takes itself to be alone, and so lets its records wait in a queue
 
     @property
     def has_company(self) -> bool:

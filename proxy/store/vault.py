@@ -21,6 +21,7 @@ log = logging.getLogger("proxy")
 
 PATIENT_SECONDS = 10.0  # for work that no request waits on
 FLUSH_SECONDS = 0.5
+_QUEUED_SECONDS = 2 * FLUSH_SECONDS
 _CONNECT_SECONDS = 2.0
 _COMPLAINT_SECONDS = 60
 _RECOVERY_SECONDS = 30  # for every replica to reconnect and write what it has queued
@@ -62,7 +63,7 @@ class Vault:
             if not self.is_up:
                 await within(seconds, self.backend.connect())
                 if self.backend.has_company and not self.backend.shared:
-                    self._caught_up_at = time.monotonic() + 2 * FLUSH_SECONDS
+                    self._caught_up_at = time.monotonic() + _QUEUED_SECONDS
             await within(seconds, self.keyring.load(self.backend))
         except StoreError:
             self.is_up = False
@@ -78,11 +79,12 @@ class Vault:
         return True
 
     async def catch_up(self) -> bool:
-        """A process that had the file to itself until we came has records in its queue: wait for them.
+        """Wait for the queue of a process that had the file to itself until we came, or thinks that it has.
 
         Returns whether there was anything to wait for.
         """
-        if (seconds := self._caught_up_at - time.monotonic()) > 0:
+        seconds = _QUEUED_SECONDS if self.backend.has_stranger else self._caught_up_at - time.monotonic()
+        if seconds > 0:
             await asyncio.sleep(seconds)
         return seconds > 0
 

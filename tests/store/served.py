@@ -77,6 +77,17 @@ class ServedContract:
             assert [result.action for result in await agent.run(12)].count("compacted") == 1
             assert provider.rejections == [] and len(provider.side_calls) == 2
 
+    async def test_after_kill_9_a_chain_that_began_under_a_checkpoint_is_whole(self, site, tmp_path):
+        async with (
+            Provider(input_items=False) as provider,
+            ProxyProcess(provider.url, tmp_path / "logs", env=ENVIRONMENT, store=site.url) as proxy,
+        ):
+            agent = Agent(proxy.url, chained=True)
+            agent.new = FULL
+            assert (await agent.step()).action == "compacted"
+            await proxy.restart(kill=True)
+            assert (await agent.step()).action == "reused"
+
     async def test_replicas_asked_at_once_pay_once(self, site):
         async with (
             Provider(side_delay=0.3) as provider,

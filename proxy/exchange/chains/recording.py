@@ -66,7 +66,7 @@ class Recorder(Struct):
             or (link.declares and resolved.is_stored)
         ):
             # Only our record leads from a joined response's id to its last hop.
-            is_chained = bool(resolved.previous_id or link.hops)
+            is_chained = bool(resolved.previous_id or link.hops) or _may_begin_a_cut_chain(position)
             await self.chains.record(scope.tenant, scope.conversation, link, is_chained=is_chained)
 
     async def record_served(self, response_id: str, run: bytes) -> None:
@@ -112,3 +112,10 @@ class Recorder(Struct):
         return msgspec.structs.replace(
             link, leading=bytes(body.run(0, leading)), input=bytes(body.run(leading, end))
         )
+
+
+def _may_begin_a_cut_chain(position: Position | None) -> bool:
+    """Then ours is the only copy of its originals. A client that resent its history last time will again."""
+    if not (position and position.checkpoint):
+        return False
+    return not (position.found.mark and position.found.mark.recorded_as)

@@ -36,6 +36,7 @@ _KEYS_AT_ONCE = 500
 
 class RedisBackend:
     shared = has_company = True
+    has_stranger = False
 
     def __init__(self, url: str, retention_seconds: float) -> None:
         self._link = RedisLink(url)

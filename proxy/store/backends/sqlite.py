@@ -23,7 +23,7 @@ _STAMP_BYTES = 8
 
 
 class SqliteBackend:
-    shared = False
+    shared = has_stranger = False
 
     def __init__(self, path: Path, retention_seconds: float, max_bytes: int) -> None:
         self._path = path
@@ -51,12 +51,14 @@ class SqliteBackend:
             return
         # Version 0.1.0 does not announce itself, and is known only by its writing.
         if (self._has_log_changed() or may_have_left) and await self._run(Tables.was_written_by_others):
+            self.has_stranger |= not self._company
             self._company.notice()
             self._others_wrote = True
         if may_have_left:
             if self._company and not self._others_wrote:
                 with contextlib.suppress(BlockingIOError), self._turn(fcntl.LOCK_NB):
                     self._company.recount()
+                    self.has_stranger = False
             self._others_wrote = False
 
     def _has_log_changed(self) -> bool:
