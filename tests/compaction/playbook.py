@@ -74,7 +74,7 @@ class Playbook:
 
     def __lshift__(self, expected):
         step = self._step
-        turn, plan = self._turn_and_plan(step)
+        turn, plan = self.turn_and_plan(step)
         demand = Cause(step.demand) if step.demand else None
         is_due = strategy_of(turn.policy).is_due
         decision = decide(turn, plan, is_due, demand=demand, underway=step.underway, waited=step.waited)
@@ -120,7 +120,7 @@ class Playbook:
             comp_hash=MODELS[step.model].comp_hash,
         )
 
-    def _turn_and_plan(self, step):
+    def turn_and_plan(self, step):
         """The only place that builds either."""
         history = self._history()
         turn = Turn(
@@ -132,7 +132,7 @@ class Playbook:
             provider=None,
             label="",
             cohort="on",
-            pin=None,
+            pin=lambda size: lambda: None,
         )
         active, prepared = ([one] if one else [] for one in (step.active, step.prepared))
         window = MODELS[step.model].context_window

@@ -66,11 +66,14 @@ class Jobs:
         return next((job for job in ours if turn.history.count_at(job.fingerprint) >= max(1, covered)), None)
 
     def underway(self, turn: Turn, position: Position) -> Underway | None:
-        if self._running and (job := self.along(turn, position.covered)):
+        """A compaction comes before a preparation, wherever each runs."""
+        job, leases = self._running and self.along(turn, position.covered), position.found.leases
+        if not (job or leases):
+            return None
+        are_ahead = all(holder.startswith(_AHEAD) for holder in leases)
+        if job and (are_ahead or not job.ahead):
             return Underway(job.ahead, is_here=True)
-        if leases := position.found.leases:
-            return Underway(all(holder.startswith(_AHEAD) for holder in leases), is_here=False)
-        return None
+        return Underway(are_ahead, is_here=False)
 
     def start(self, turn: Turn, seen: Position, decision: Compact, work: Work) -> Job:
         count, announced = len(turn.history), asyncio.Event()

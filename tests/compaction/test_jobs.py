@@ -1,0 +1,45 @@
+"""What a replica takes to be under way, where two have begun in the same moment."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from proxy.compaction.run.jobs import Jobs
+from proxy.compaction.when.triggers import CONTEXT_LIMIT
+from tests.compaction.playbook import (
+    COMPACTING_ELSEWHERE,
+    COMPACTING_HERE,
+    PREPARING_HERE,
+    Playbook,
+    compact,
+    request,
+)
+from tests.store.sites import SqliteSite
+
+
+@pytest.mark.parametrize(
+    ("prepares_here", "prepares_there", "expected"),
+    [
+        (True, True, PREPARING_HERE),
+        (True, False, COMPACTING_ELSEWHERE),
+        (False, True, COMPACTING_HERE),
+        (False, False, COMPACTING_HERE),
+    ],
+)
+async def test_a_preparation_never_hides_a_compaction(tmp_path, prepares_here, prepares_there, expected):
+    playbook, ended = Playbook(), asyncio.Event()
+    async with contextlib.aclosing(SqliteSite(tmp_path)) as site:
+        replicas = []
+        for ahead in (prepares_here, prepares_there):
+            store, step = (await site.replica()).checkpoints, request(8000)
+            turn, plan = (playbook >> step).turn_and_plan(step)
+            replicas.append(jobs := Jobs(store, None, 30, 30))
+            decision = compact(CONTEXT_LIMIT, despite_leases=True, ahead=ahead)
+            await jobs.start(turn, plan.position, decision, ended.wait).announced.wait()
+        plan.position.found = await store.find(turn.scope, turn.history.outline.prints)
+        underway = replicas[0].underway(turn, plan.position)
+        ended.set()
+        for jobs in replicas:
+            await jobs.tasks.finish(30)
+    assert underway == expected
