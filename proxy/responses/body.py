@@ -16,7 +16,7 @@ Span = tuple[int, int]
 
 _OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _ARRAY = msgspec.json.Decoder(list[msgspec.Raw])
-_KEY = re.compile(rb'\s*[{,]\s*"(?:[^"\\]|\\.)*+"\s*:\s*')
+_KEY = re.compile(rb'\s*[{,]\s*"(?:[^"\\]++|\\.)*+"\s*:\s*')
 _END = re.compile(rb"\s*}\s*\Z")
 _GAP = re.compile(rb"[\s,]*")
 _BETWEEN_OBJECTS = re.compile(rb'}\s*+,\s*+{\s*+"')  # In a text, the quote would be escaped.
@@ -89,6 +89,23 @@ class Body(Struct, frozen=True):
         start, end = self.fields["input"]
         data = memoryview(self.data)
         return b"".join([data[:start], *_array_of(runs), data[end:]])
+
+    def unchained(self, runs: Iterable[Bytes]) -> bytes:
+        """The same, less `previous_response_id`: spelt as the client spells a request that has none."""
+        if "input" not in self.fields:
+            return self.edited({"previous_response_id": None}, runs)
+        (start, end), (cut, resume) = self.fields["input"], self._member("previous_response_id")
+        data = memoryview(self.data)
+        if cut < start:
+            return b"".join([data[:cut], data[resume:start], *_array_of(runs), data[end:]])
+        return b"".join([data[:start], *_array_of(runs), data[end:cut], data[resume:]])
+
+    def _member(self, name: str) -> Span:
+        """A field with its name, and the comma that goes when it does."""
+        start, end = self.fields[name]
+        if earlier := [other for _, other in self.fields.values() if other < start]:
+            return max(earlier), end
+        return self.data.index(b'"'), _skip_gap(self.data, end)
 
     def edited(self, changes: Mapping[str, Bytes | None], runs: Iterable[Bytes] | None = None) -> bytes:
         """Set fields to raw JSON values, or remove them with None. Other values keep their bytes.

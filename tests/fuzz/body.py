@@ -80,6 +80,8 @@ def _compare(writer, memo, data):
     gone, added = writer.pick(_FIELDS), writer.value()
     edited = {name: value for name, value in expected.items() if name != gone} | {"new": plainly(added)}
     assert plainly(body.edited({gone: None, "new": added})) == edited, data
+    chained = read_body(body.edited({"previous_response_id": added}))
+    assert plainly(chained.unchained([body.run()])) == expected | {"input": items}, data
 
 
 def _layout(data, **options):

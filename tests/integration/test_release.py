@@ -1,6 +1,9 @@
 """What the last release stored is sent the same by this code, and the two can serve side by side."""
 
+import asyncio
 import shutil
+
+import msgspec
 
 from tests.integration.release import ReleaseProcess
 from tests.recall.model import FACT, TOOL, Model, declared_tools, quoting, recall
@@ -67,6 +70,10 @@ async def sent_by(replica, provider, cases):
         result = await post(replica.url, **request)
         assert (name, result.status, result.action) == (name, 200, action)
         sent[name] = provider.client_calls[-1].raw
+    # Where it cuts a chain, the release also drops the client's spaces between top-level fields.
+    sent["prepared chain"] = msgspec.json.encode(
+        msgspec.json.decode(sent["prepared chain"], type=dict[str, msgspec.Raw])
+    )
     assert len(provider.side_calls) == side_calls
     assert await replica.metric("faults_total") == 0
     return sent
@@ -99,6 +106,26 @@ async def test_the_release_opens_a_sqlite_file_that_we_are_using_and_shares_its_
             assert [(await post(r.url, input=history)).action for r in replicas] == ["compacted", "reused"]
             assert provider.client_calls[-1].raw == provider.client_calls[-2].raw
         assert await proxy.metric("faults_total") == await release.metric("faults_total") == 0
+
+
+async def test_a_chain_that_the_release_has_just_begun_under_a_summary_keeps_its_originals(tmp_path):
+    flags = (*WINDOW, "--strategy", "summary")
+    async with (
+        Provider(window=8000, reply=(model := Model())) as provider,
+        ProxyProcess(provider.url, tmp_path, *flags) as proxy,
+        ReleaseProcess(provider.url, tmp_path, *flags) as release,
+    ):
+        await asyncio.sleep(1)  # for ours to notice the release
+        history = worked_history(15)
+        next(item for item in history if "output" in item)["output"] += FACT
+        agent = Agent(release.url, chained=True)
+        agent.new = history
+        assert (await agent.step()).action == "compacted"
+        agent.url = proxy.url  # before the release has written the link
+        await agent.run(20)
+        model.then([recall()], quoting)
+        assert text_of((await agent.step()).output[0]) == FACT
+    assert provider.rejections == []
 
 
 async def test_in_a_rolling_upgrade_the_release_never_offers_a_tool_that_it_would_not_answer(tmp_path):

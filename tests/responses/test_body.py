@@ -30,6 +30,21 @@ def test_a_splice_keeps_every_byte_outside_the_input():
     assert body.with_input([b"{}", b"", body.run(1)]) == head + b'[{},{"b" : 1.50}]' + tail
 
 
+@pytest.mark.parametrize("place", range(4))
+@pytest.mark.parametrize("spelling", [{}, {"separators": (",", ":")}, {"indent": 2}])
+def test_a_chained_request_made_whole_is_spelt_like_the_first_of_its_chain(place, spelling):
+    """Otherwise the memo would not know it, and the whole history would be read again."""
+    fields = [("model", "m"), ("input", []), ("text", '"previous_response_id":"a",')]
+    first = read_body(json.dumps(dict(fields), **spelling).encode())
+    fields.insert(place, ("previous_response_id", "resp_1"))
+    chained = read_body(json.dumps(dict(fields), **spelling).encode())
+    assert chained.unchained([b"1", b"2"]) == first.with_input([b"1,2"])
+
+
+def test_a_chained_request_with_no_input_is_given_one():
+    assert read_body(b'{"previous_response_id":"a"}').unchained([b"1"]) == b'{"input":[1]}'
+
+
 @pytest.mark.parametrize(
     "data",
     [

@@ -80,7 +80,7 @@ class Resolver:
             )
         if chain and chain.runs is not None:
             delta = wire.join([steering, items_of(body.raw("input"))])
-            whole = body.edited({"previous_response_id": None}, [*chain.runs, delta])
+            whole = body.unchained([*chain.runs, delta])
             history = await self._memo.read(whole, caller.tenant_key, caller.label)
         elif not (previous_id or conversation or body.has_item_array) and (
             items := items_of(body.raw("input"))
