@@ -5,7 +5,6 @@ import contextlib
 import ctypes
 import errno
 import gc
-import itertools
 import logging
 import resource
 import sys
@@ -30,8 +29,7 @@ log = logging.getLogger("proxy")
 
 _MAX_HEADER_BYTES = 65_536
 _IDLE_SECONDS = 650  # longer than load balancers keep a connection, so that it is they who close it
-_UPKEEP_SECONDS = 1
-_UPKEEPS_PER_TRIM = 30
+_UPKEEP_SECONDS = 30
 _CLOSING_SECONDS = 0.5
 
 
@@ -139,11 +137,11 @@ def _warm_up() -> None:
 
 
 async def _keep_up(app: App) -> None:
-    for turn in itertools.count(1):
-        await asyncio.sleep(_UPKEEP_SECONDS)
+    seconds = min(_UPKEEP_SECONDS, max(1, app.lifecycle.config.settings.unused_after_seconds))
+    while True:
+        await asyncio.sleep(seconds)
         await app.path.jobs.count_unused()
-        if turn % _UPKEEPS_PER_TRIM == 0:
-            await asyncio.to_thread(_return_free_memory)
+        await asyncio.to_thread(_return_free_memory)
 
 
 def _return_free_memory() -> None:

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable
 from functools import partial
 
-from cachetools import LRUCache
 from msgspec.structs import replace
 
 from proxy import faults
@@ -41,7 +40,7 @@ class Matcher:
         self._windows = windows
         self._support = support
         self._wrappers = wrappers
-        self._variants: LRUCache[str, Checkpoint] = LRUCache(_VARIANT_BYTES, getsizeof=_memory)
+        self._variants: Bounded[str, Checkpoint] = Bounded(_VARIANT_BYTES, memory_seconds, _memory)
         # Sizes of the outputs that we relayed, for clients that send back only a reference.
         self.output_sizes: Bounded[tuple[str, str], int] = Bounded(100_000, memory_seconds)
 
@@ -130,4 +129,4 @@ def _may_be_edited(turn: Turn, position: Position) -> bool:
 
 
 def _memory(checkpoint: Checkpoint) -> int:
-    return min(_VARIANT_BYTES, 8000 + len(checkpoint.replacement))
+    return 8000 + len(checkpoint.replacement)

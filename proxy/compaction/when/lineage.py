@@ -15,7 +15,8 @@ from proxy.responses.items import Kind, pair_key
 from proxy.responses.wire import Json, as_text
 
 SEARCHED_ITEMS = 256  # of the model's, for a witness
-_RENEWED_ITEMS = 64
+_RENEWED_ITEMS = 128  # Each look is a round trip to the store.
+_FRESH_ITEMS = 96  # A witness among these is still found at the next look.
 _SPOKEN = (Kind.CALL, Kind.MODEL)  # Clients drop reasoning.
 
 
@@ -39,7 +40,7 @@ def is_time_to_renew(history: History, marked: int) -> bool:
 
 def needs_new_witness(history: History, witness: str) -> bool:
     """It is old, or was discarded by a retry. For a client that drops ids, no other would do better."""
-    newest = list(witnesses_in(history, SEARCHED_ITEMS // 2))
+    newest = list(witnesses_in(history, _FRESH_ITEMS))
     return bool(newest) and witness not in newest
 
 
