@@ -126,7 +126,9 @@ class Follower:
 
         # One that covers no more than this history's own may be a fork's, and has nothing to add.
         active, prepared = await news(old.active, floor + 1), await news(old.prepared, floor + 1)
-        hidden = await news(old.hidden, floor)
+        # Steps that an earlier request of this history went without would now break its prefix.
+        marked = history.count_at(found.mark.fingerprint) if found.mark else 0
+        hidden = await news(old.hidden, max(floor, marked))
         for steps in hidden:
             await store.save_hidden(scope, steps)
         for checkpoint in prepared + active:

@@ -10,7 +10,7 @@ from tests.recall.client import Client
 from tests.recall.model import recall, recalled
 from tests.standin.items import assistant_message, function_call
 from tests.standin.replies import summary_reply
-from tests.support.agent import post, user
+from tests.support.agent import post, tool_pair, user
 
 PARENT, FORK = {"thread-id": "parent"}, {"thread-id": "fork"}
 
@@ -165,3 +165,27 @@ async def test_hidden_steps_outlive_a_summary_that_was_being_prepared_when_they_
         assert len(recalled(provider.client_calls[-1])) == 1
         await client.work_until(2)
     assert len(provider.side_calls) == 2
+
+
+async def test_a_fork_does_not_bring_back_hidden_steps_that_its_parent_has_gone_on_without(
+    start, provider, model
+):
+    rig = await start(limit=6000)
+    async with Client(rig, "plain") as client:
+        client.headers = PARENT
+        await client.forget()
+        model.then([recall()], [function_call("read")])
+        await reminding(client)
+
+        # For one request nothing is followed, as when the store is down.
+        for follows in (False, True):
+            await rig.restart(follow_pruning=follows)
+            client.rig = rig
+            await client.step()
+        before = rig.sent
+        assert not recalled(provider.client_calls[-1])
+
+        client.history += [*client.new, *tool_pair(1, 5)]  # So the fork cannot tell that nothing was edited.
+        client.new, client.headers = [user("Go on.")], FORK
+        await client.step()
+    assert rig.sent[: len(before)] == before
