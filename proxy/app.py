@@ -34,6 +34,7 @@ from proxy.exchange.modes.whole import WholeHistory
 from proxy.exchange.recalling import Recaller
 from proxy.exchange.settling import Settler
 from proxy.history.memo import Memo
+from proxy.server.http.callers import Callers
 from proxy.server.http.handler import Handler
 from proxy.server.lifecycle import Lifecycle
 from proxy.server.outbound import Outbound
@@ -84,8 +85,7 @@ class App:
         self.handler = Handler(
             self.lifecycle,
             admission,
-            store.vault.keyring,
-            Upstreams(self.outbound),
+            Callers(store.vault.keyring, Upstreams(self.outbound)),
             books,
             path.driver,
             path.exchange,

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from urllib.parse import parse_qsl
 
@@ -25,6 +25,16 @@ _MAX_LABEL_CHARACTERS = 200
 _TEAM = re.compile(r"[^\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,64}")
 
 
+class Standing(msgspec.Struct, frozen=True):
+    """How one of a caller's conversations is treated, and what it is called."""
+
+    policy: Policy
+    label: str
+    account: str
+    cohort: str
+    tenant_name: str
+
+
 @dataclass(slots=True)
 class Caller:
     destination: Destination
@@ -36,6 +46,18 @@ class Caller:
     is_claimed: bool  # the tenant was read from a token that only the provider can verify
     label: str
     override: str  # "off", "now" or ""
+    _last: tuple[Config, str, str, Standing] | None = field(default=None, init=False, compare=False)
+
+    def standing(self, config: Config, model: str, conversation: str) -> Standing:
+        """`conversation` is what the body calls it, for a caller whose headers do not."""
+        if (last := self._last) and last[0] is config and last[1] == model and last[2] == conversation:
+            return last[3]
+        policy, label = self.policy(config, model), self.label or as_label(conversation)
+        account = self.account(label)
+        standing = Standing(policy, label, account, _cohort_of(policy, account), as_label(self.tenant_name))
+        if len(conversation) <= _MAX_LABEL_CHARACTERS:
+            self._last = config, model, conversation, standing
+        return standing
 
     def policy(self, config: Config, model: str) -> Policy:
         rule = config.rule_for(model, self.destination.name, (self.tenant, self.tenant_name), self.received)
@@ -104,7 +126,7 @@ def as_label(text: str) -> str:
     return f"{data.decode()[: _MAX_LABEL_CHARACTERS - 17]}…{blake3(data).hexdigest(8)}"
 
 
-def cohort_of(policy: Policy, account: str) -> str:
+def _cohort_of(policy: Policy, account: str) -> str:
     """The same on every replica, and a larger percentage keeps all that a smaller one had."""
     if policy.mode != "on":
         return policy.mode

@@ -4,6 +4,7 @@ No fault in here may end a turn: whatever fails, the request goes on as best it 
 """
 
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from urllib.parse import quote
 
 from msgspec.structs import replace
@@ -32,6 +33,7 @@ from proxy.responses.errors import FirstAnswer, Refusal
 from proxy.responses.reply import Reply
 
 _MAX_RETRIES = 3
+_as_header = lru_cache(maxsize=1024)(partial(quote, safe="/:@=+,;"))
 
 
 @dataclass(slots=True, frozen=True)
@@ -129,7 +131,7 @@ class Exchange:
             return {}
         headers = {
             "x-compaction-action": plan.action,
-            "x-compaction-conversation": quote(request.turn.label, safe="/:@=+,;"),
+            "x-compaction-conversation": _as_header(request.turn.label),
             "x-compaction-window": str(plan.generation),
             "x-compaction-tokens-saved": str(max(0, plan.tokens_saved)),
         }

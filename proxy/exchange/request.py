@@ -11,7 +11,7 @@ from proxy.compaction.records import Scope
 from proxy.compaction.strategies.table import AUTO
 from proxy.compaction.strategies.trim import TRIM
 from proxy.config import Config
-from proxy.exchange.caller import Caller, as_label, cohort_of
+from proxy.exchange.caller import Caller
 from proxy.exchange.chains.resolve import Resolved, Sent
 from proxy.exchange.negotiation import Negotiation
 from proxy.exchange.ports import Upstream
@@ -55,24 +55,22 @@ class Request(Struct, frozen=True):
         """With no family, a history matches and makes no checkpoint."""
         history, body, caller, config = resolved.history, resolved.sent, arrival.caller, arrival.config
         model = body.text("model")[:_MAX_MODEL_CHARACTERS]
-        policy = caller.policy(config, model)
         family = history.family if resolved.is_whole else b""
         named = resolved.conversation_id or body.text("prompt_cache_key") or resolved.label
-        label = caller.label or as_label(named or family.hex() or resolved.previous_id)
-        scope = Scope(caller.tenant, family, caller.account(label))
-        cohort = cohort_of(policy, scope.conversation)
+        standing = caller.standing(config, model, named or family.hex() or resolved.previous_id)
+        policy = standing.policy
         turn = Turn(
             history,
-            scope,
+            Scope(caller.tenant, family, standing.account),
             model,
             policy,
             config.models,
             arrival.upstream,
-            label,
-            cohort,
+            standing.label,
+            standing.cohort,
             arrival.pin,
             arrival.clock,
-            caller.tenant_name and as_label(caller.tenant_name),
+            standing.tenant_name,
         )
         # A chain only grows. What it lacks was masked in a provider's copy, and that may hide an edit.
         turn.was_followed = bool(resolved.previous_id)

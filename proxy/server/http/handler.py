@@ -12,9 +12,7 @@ from proxy import faults, tracing
 from proxy.accounting.books import Books
 from proxy.config import Config
 from proxy.exchange.admission import Admission, Ticket
-from proxy.exchange.caller import identify
 from proxy.exchange.chains.stored import Action, StoredResponse
-from proxy.exchange.destination import find_destination
 from proxy.exchange.driver import Driver
 from proxy.exchange.exchange import Exchange
 from proxy.exchange.request import Arrival
@@ -22,11 +20,11 @@ from proxy.exchange.steps import Attempt, Handling, PassingOn, Step
 from proxy.exchange.visit import Visit
 from proxy.responses.errors import Refusal
 from proxy.server.http import intake
+from proxy.server.http.callers import Callers
 from proxy.server.http.transport import HttpTransport
 from proxy.server.lifecycle import Lifecycle
-from proxy.server.upstream import CallersUpstream, Upstreams
+from proxy.server.upstream import CallersUpstream
 from proxy.server.websocket.session import Sockets
-from proxy.store.keyring import Keyring
 
 _MANAGED = {
     "/responses": "responses",
@@ -48,8 +46,7 @@ _TAKES_ITEMS = re.compile(r"/conversations(/[^/]+/items)?")
 class Handler:
     lifecycle: Lifecycle
     admission: Admission
-    keyring: Keyring
-    upstreams: Upstreams
+    callers: Callers
     books: Books
     driver: Driver
     exchange: Exchange
@@ -70,15 +67,12 @@ class Handler:
     ) -> web.StreamResponse:
         try:
             with Ticket(self.admission) as ticket:
-                destination = find_destination(config, request.rel_url)
-                tenant_header = config.settings.tenant_header
-                caller = identify(destination, request.headers, self.keyring.identity, tenant_header)
-                upstream = self.upstreams.of(caller)
+                upstream = self.callers.upstream_of(request, config)
                 if is_socket:
                     return await self.sockets.serve(request, upstream, visit, ticket)
                 await intake.invite_body(request, self.admission)
-                is_managed = request.method == "POST" and destination.path.rstrip("/") in _MANAGED
-                route = self._managed if is_managed else self._passed_on
+                path = upstream.caller.destination.path.rstrip("/")
+                route = self._managed if request.method == "POST" and path in _MANAGED else self._passed_on
                 step, handling, body = await route(request, upstream, visit, ticket)
                 is_read = visit.route != "other" or (isinstance(step, Attempt) and step.editor is not None)
                 transport = HttpTransport(request, upstream, body, visit.route, self.lifecycle, is_read)
