@@ -9,6 +9,7 @@ from typing import Self, cast
 from aiohttp.connector import Connection
 from httptools import HttpParserError, HttpParserUpgrade, HTTPProtocol, HttpResponseParser
 
+from proxy.exchange.alarm import Alarm
 from proxy.exchange.ports import Head, Incoming, PassOn
 from proxy.responses.errors import Refusal
 from proxy.responses.reply import Reply
@@ -28,7 +29,6 @@ class UnreadableReply(ConnectionError):
 class Download(Incoming):
     head: Head  # from `begun` on
     upload: asyncio.Task[None] | None = None  # of a request body that is still arriving itself
-    _timer: asyncio.TimerHandle | None = None
     _closed: asyncio.Future[None] | None = None  # if only the connection's end ends the body
 
     def __init__(self, connection: Connection, *, has_body: bool, is_read: bool) -> None:
@@ -42,6 +42,7 @@ class Download(Incoming):
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._pass_on: PassOn | None = None
+        self._deadline = Alarm(self._time_out)
         self.on_body = self._pieces.append
         self._parser = HttpResponseParser(cast(HTTPProtocol, self))
         # As aiohttp does for replies, which come from hosts that the operator chose.
@@ -62,14 +63,11 @@ class Download(Incoming):
 
     def expect_within(self, seconds: float) -> None:
         """The time that the reply has to begin, from now."""
-        self._stop_timer()
-        if not self._has_begun:
-            self._timer = self._protocol._loop.call_later(seconds, self.fail, TimeoutError())
+        self._deadline.set(self._deadline.clock() + seconds)
 
-    def _stop_timer(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
+    def _time_out(self) -> None:
+        if not self._has_begun:
+            self.fail(TimeoutError())
 
     async def begun(self) -> None:
         """Returns once the headers are in. Raises what `fail` was given."""
@@ -112,9 +110,9 @@ class Download(Incoming):
 
     def close(self, reply: Reply | None = None) -> None:
         """Only a connection on which both messages were whole serves again."""
-        self._stop_timer()
         if self._connection.protocol is None:
             return
+        self._deadline.close()
         is_sent = not (self.upload and self.upload.cancel())
         self._protocol._payload_parser = None
         del self._parser  # It refers to us.
@@ -183,7 +181,6 @@ class Download(Incoming):
         about = encoding_of(headers), retry_after(headers), request_id(headers)
         self.head = Head(status, "body" if self._is_read else "unread", *about)
         self._has_begun, self._is_whole = True, not self._has_body
-        self._stop_timer()
         is_framed = "Content-Length" in headers or "chunked" in headers.get("Transfer-Encoding", "").lower()
         if self._has_body and not is_framed and status not in (204, 304):
             self._closed = self._protocol.closed  # It tells a reset from an end.
