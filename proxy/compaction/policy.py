@@ -43,6 +43,9 @@ class Prices(Section, frozen=True):
     cache_write_12h: Price | None = None
     service_tiers: dict[str, Price] = {}  # what a request costs in each, as a multiple
 
+    def __hash__(self) -> int:
+        return hash((self.input, self.output))  # The default cannot take `service_tiers`.
+
 
 class Model(Section, frozen=True):
     context_window: Tokens | None = None

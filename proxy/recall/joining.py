@@ -44,7 +44,9 @@ class Joiner:
         return self._numbering is not None
 
     def passes(self, events: bytes) -> bool:
-        if self._numbering or self._waiting or _NAME in events or b"\\u005" in events or b"\\u006" in events:
+        if self._numbering or self._waiting or _NAME in events:
+            return False
+        if b"\\u00" in events and (b"\\u005" in events or b"\\u006" in events):  # The name may be escaped.
             return False
         if self.previous_id and b'"response"' in events:
             return False

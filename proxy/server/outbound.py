@@ -6,11 +6,12 @@ import os
 import socket
 import ssl
 from collections.abc import AsyncIterable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Literal
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
+from aiohttp.client_reqrep import ConnectionKey
 from aiohttp.connector import Connection
 from aiohttp.http import StreamWriter
 from yarl import URL
@@ -127,12 +128,17 @@ class Outbound:
             return await read_answer(lambda most: reply.read())
 
 
-def _route_to(url: URL) -> aiohttp.ClientRequest:
+class _Route(aiohttp.ClientRequest):
     """It is never sent. It tells the connector where to go, and holds the headers that follow from that."""
+
+    @cached_property
+    def connection_key(self) -> ConnectionKey:
+        return super().connection_key
+
+
+def _route_to(url: URL) -> _Route:
     proxy = _proxy_for(url.scheme, url.raw_authority)
-    return aiohttp.ClientRequest(
-        "GET", url, skip_auto_headers=_MADE_UP_HEADERS, proxy=URL(proxy) if proxy else None
-    )
+    return _Route("GET", url, skip_auto_headers=_MADE_UP_HEADERS, proxy=URL(proxy) if proxy else None)
 
 
 def _read_no_further_than_asked(connection: Connection | None) -> None:

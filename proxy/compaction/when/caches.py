@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from proxy import catalog
-from proxy.compaction.policy import Model
+from proxy.compaction.policy import Model, Prices
 from proxy.compaction.prices import prices_of, read_price, write_price
 from proxy.responses.body import Body
 from proxy.responses.wire import as_object
@@ -49,8 +50,22 @@ def cache_of(
     model: str, models: Mapping[str, Model], request: Body | None = None, upstream: str = ""
 ) -> Cache:
     """`request` may ask for a longer lifetime. `upstream` is the provider's URL."""
-    configured, prices = models.get(model) or Model(), prices_of(model, models, upstream)
-    version = _gpt_version(model)
+    asks_12_hours = bool(request and as_object(request.get("prompt_cache_options")).get("ttl") == "12h")
+    asks_a_day = bool(request and request.text("prompt_cache_retention") == "24h")
+    prices = prices_of(model, models, upstream)
+    return _cache_of(model, models.get(model), prices, upstream, asks_12_hours, asks_a_day)
+
+
+@lru_cache(maxsize=256)
+def _cache_of(
+    model: str,
+    configured: Model | None,
+    prices: Prices | None,
+    upstream: str,
+    asks_12_hours: bool,
+    asks_a_day: bool,
+) -> Cache:
+    configured, version = configured or Model(), _gpt_version(model)
     if configured.cache:
         kind: str = configured.cache
     elif not prices and catalog.is_local(model, upstream):
@@ -64,11 +79,10 @@ def cache_of(
 
     cache = _TYPICAL[kind]
     is_explicit = kind == "breakpoints" and (version >= (5, 6) or configured.cache is not None)
-    options = as_object(request.get("prompt_cache_options")) if request else {}
-    for_12_hours = is_explicit and options.get("ttl") == "12h"
+    for_12_hours = is_explicit and asks_12_hours
     if for_12_hours:
         cache = replace(cache, seconds=12 * 60 * _MINUTE, write=2 * cache.write)
-    elif kind == "prefix" and request and request.text("prompt_cache_retention") == "24h":
+    elif kind == "prefix" and asks_a_day:
         cache = replace(cache, seconds=30 * _MINUTE)  # in practice, whatever the name says
     if prices and prices.input and kind != "local":
         cache = replace(

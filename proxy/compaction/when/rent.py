@@ -9,6 +9,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec import Struct
+
 from proxy.compaction.records import Tally
 from proxy.compaction.when.caches import Cache
 from proxy.history.handles import handles_of
@@ -99,8 +101,7 @@ class Situation:
         return past.saved + self.tokens_saved * self.cache.read * max(0, self.calls - past.calls)
 
 
-@dataclass(slots=True)
-class Deal:
+class Deal(Struct, gc=False):
     """A trim in figures."""
 
     freed: int = 0
