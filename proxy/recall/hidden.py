@@ -1,5 +1,7 @@
 """Hidden steps: telling them from what the client sees, and finding the response that they belong to."""
 
+from collections import Counter
+
 from blake3 import blake3
 
 from proxy.history.outline import History
@@ -67,18 +69,21 @@ def without_trace(items: list[Json], offer: str, *, is_input: bool) -> list[Json
     """
     kept: list[Json] = []
     # A client may have answered one, and some providers give every call the same id.
-    unanswered: set[str] = set()
+    awaited = Counter[tuple[str, bool]]()  # calls with no result yet, by id and by whether they are recalls
     is_bare = False  # its response has lost its reasoning, which an id would still ask for
     for item in items:
         is_bare = is_bare and item.get("type") != "reasoning"
         while is_recall(item) and kept and kept[-1].get("type") == "reasoning":
             is_bare = bool(kept.pop())
-        if is_recall(item):
-            unanswered.add(pair_key(item))
-        elif type_of(item) == "function_call_output" and pair_key(item) in unanswered:
-            unanswered.remove(pair_key(item))
-        elif not (_is_result(item) or _is_declaration(item)):
-            unanswered.discard(pair_key(item))
+        key = pair_key(item)
+        if type_of(item) == "function_call_output":
+            is_clear = bool(awaited[key, True]) != bool(awaited[key, False])
+            is_ours = bool(awaited[key, True]) if is_clear else _reads_like_a_result(item)
+            awaited[key, is_ours] = max(0, awaited[key, is_ours] - 1)
+        else:
+            is_ours = is_recall(item) or _is_declaration(item)
+            awaited[key, is_recall(item)] += 1
+        if not is_ours:
             kept.append(without_id(item) if is_bare and is_input else item)
     return as_list(wire.loads(wire.dumps(kept).replace(offer.encode(), b"")))
 
@@ -88,9 +93,9 @@ def without_id(item: Json) -> Json:
     return {name: value for name, value in item.items() if name != "id"} if is_optional else item
 
 
-def _is_result(item: Json) -> bool:
-    """By its text, because a page of a list may begin after the call."""
-    return item.get("type") == "function_call_output" and text_of(item).startswith((MARKER, SET_ASIDE_AGAIN))
+def _reads_like_a_result(output: Json) -> bool:
+    """Of a recall. A page of a list may begin after the call, or a call of the client's share its id."""
+    return text_of(output).startswith((MARKER, SET_ASIDE_AGAIN))
 
 
 def _is_declaration(item: Json) -> bool:

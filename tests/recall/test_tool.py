@@ -217,6 +217,15 @@ def test_a_fetched_chain_loses_a_recall_with_its_result_even_if_the_client_wrote
     assert without_trace([task, call, result("No such tool.")], "offer", is_input=True) == [task]
 
 
+@pytest.mark.parametrize("call_order", [1, -1])
+@pytest.mark.parametrize("result_order", [1, -1])
+def test_a_fetched_chain_keeps_the_clients_call_that_shares_a_recalls_id(call_order, result_order):
+    ours = {"type": "function_call", "name": DECLARATION["name"], "call_id": "c", "arguments": "{}"}
+    theirs, read = ours | {"name": "read"}, result("A file.")
+    items = [ours, theirs][::call_order] + [result("[recall] Found."), read][::result_order]
+    assert without_trace(items, "offer", is_input=True) == [theirs, read]
+
+
 def test_a_recall_is_not_answered_by_an_earlier_result_with_its_id():
     call = {"type": "function_call", "name": DECLARATION["name"], "call_id": "c", "arguments": "{}"}
     assert ends_in_recall([result("Earlier."), call]) and not ends_in_recall([call, result("Later.")])

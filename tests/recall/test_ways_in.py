@@ -259,6 +259,21 @@ async def test_a_chain_whose_recall_was_set_aside_goes_on_when_its_record_is_los
         assert b"[Set aside again.]" not in provider.client_calls[-1].raw
 
 
+@pytest.mark.parametrize("text", ["[Set aside again.]", "[recall] is how this file begins."])
+async def test_a_fetched_chain_keeps_a_result_of_the_clients_that_reads_like_a_recalls(
+    start, provider, model, text
+):
+    async with Client(await start(), "streamed chain") as client:
+        model.then([function_call("read")])
+        await client.step()
+        client.new[-1]["output"] = text
+        await client.step()
+        client.rig = await start()  # with a store of its own
+        await client.run(20)
+    assert await client.rig.compactions()
+    assert [call.rejection for call in provider.rejections if not call.overflow] == []
+
+
 @pytest.mark.parametrize("query", ["", "&order=desc", "&order=asc"])
 async def test_a_list_of_input_loses_only_the_recall_where_all_calls_have_one_id(
     start, provider, model, query
