@@ -75,6 +75,25 @@ async def test_reloads_apply_good_files_keep_the_old_for_bad_ones_and_break_no_p
         assert "Traceback" not in proxy.log
 
 
+async def test_a_reload_reaches_a_connection_that_stays_open(provider, tmp_path):
+    file = tmp_path / "proxy.toml"
+    file.write_text(BASE)
+    async with (
+        ProxyProcess(provider.url, tmp_path, "--config", file) as proxy,
+        aiohttp.ClientSession(headers={"Authorization": "Bearer a"}) as session,
+    ):
+
+        async def ask():
+            async with session.post(f"{proxy.url}/responses", json={"model": "m", "input": "hi"}) as reply:
+                assert reply.status == 200 and await reply.read()
+
+        await ask()
+        async with reload_of(proxy):
+            file.write_text(BASE + 'team = "edited"')
+        await ask()
+        await eventually(lambda: proxy.metric("requests_total", team="edited"))
+
+
 async def test_a_configmap_that_swaps_its_link_is_followed(provider, tmp_path):
     def publish(version, prompt):
         """As the kubelet does."""
